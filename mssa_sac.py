@@ -1,0 +1,1162 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "av>=14.1", "dm_control>=1.0.31", "mujoco>=3.3.3", "numpy>=1.26",
+#     "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0",
+# ]
+# ///
+"""MSSA: Soft Actor-Critic from pixels with three self-supervised tasks, on dm_control.
+
+Wu et al., "Multi-task Self-Supervised Adaptation for Reinforcement Learning". A feature extractor F
+feeds SAC, rotation prediction, inverse dynamics and CURL, and minimises (Eq. 9)
+
+    L_Q + λ_rot L_r + λ_inv L_d + λ_curl L_c
+
+Where the paper is silent we follow PAD (Hansen et al.), whose set-up it mirrors.
+
+Shapes: B batch, C channels of a stack (3 frames x RGB), H x W pixels, A actuators, Z latent units.
+
+    python mssa_sac.py --env walker-walk --lambda-rot 1e-3      # the paper's agent, for a GPU
+    python mssa_sac.py --env cartpole-balance --preset quick    # minutes on a CPU
+    python mssa_sac.py --eval runs/RUN --video-dir clips
+"""
+
+import copy
+import ctypes.util
+import difflib
+import fcntl
+import io
+import itertools
+import json
+import math
+import os
+import re
+import signal
+import sys
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn
+
+import av
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+
+@dataclass
+class Args:
+    """Train MSSA on a dm_control task from pixels, then evaluate it in the paper's test environments."""
+
+    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "walker-walk"
+    """a task of the dm_control suite, as domain-task"""
+    preset: Literal["paper", "quick"] = "paper"
+    """`quick` is the same code with smaller numbers, for a CPU; explicit flags override it"""
+    seed: int = 1
+    """the same seed and flags give the same weights on a CPU"""
+    total_timesteps: int = 100_000
+    """agent steps, each of `action_repeat` simulator steps (Table I)"""
+
+    lambda_rot: float = 1e-3
+    """λ1 of Eq. 9, for rotation prediction; 0 switches the task off"""
+    lambda_inv: float = 1e-3
+    """λ2 of Eq. 9, for inverse dynamics; 0 switches the task off"""
+    lambda_curl: float = 1e-3
+    """λ3 of Eq. 9, for CURL; 0 switches the task off"""
+    lambda_mode: Literal["joint", "separate"] = "joint"
+    """joint: λ weighs a loss, as Eq. 9 prints it; separate: λ is the step size of the task's own Adam, as in PAD"""
+    gray_prob: float = 0.3
+    """p of Sec. II-A: the chance that a training stack turns gray"""
+
+    buffer_size: int = 100_000
+    """transitions in the replay (Table I)"""
+    batch_size: int = 128
+    """n_b (Table I)"""
+    learning_starts: int = 1000
+    """steps of random actions before learning (Table I)"""
+    first_updates: int = 1000
+    """updates made at once when learning starts (PAD)"""
+    update_frequency: int = 2
+    """the critics learn at every update; all else at one in this many (Table I)"""
+    learning_rate: float = 1e-3
+    """Adam's step size for F, P, R and D (Table I)"""
+    alpha_learning_rate: float = 1e-4
+    """Adam's step size for the temperature (Table I)"""
+    initial_alpha: float = 0.1
+    """the temperature α at the start (Table I)"""
+    gamma: float = 0.99
+    """the discount γ (Table I)"""
+    n_step: int = 1
+    """rewards summed before the critics' target bootstraps; 1 in Eq. 6"""
+    tau: float = 0.01
+    """rate at which the target Q-functions follow the critics (PAD)"""
+    encoder_tau: float = 0.05
+    """rate at which the target encoder, also CURL's key encoder, follows (PAD)"""
+
+    action_repeat: int | None = None
+    """simulator steps an action; by default 2 for finger, 8 for cartpole, otherwise 4 (Table I)"""
+    render_size: int = 100
+    """side of a rendered frame (Table I)"""
+    crop_size: int = 84
+    """side of the crop that the network sees (Table I)"""
+    conv_layers: int = 11
+    """convolutions from the pixels to any head (Sec. III-A)"""
+    shared_layers: int = 8
+    """how many of them make up F (Sec. III-A)"""
+    filters: int = 32
+    """channels of each convolution (Sec. III-A)"""
+    hidden_size: int = 1024
+    """units in each head's two hidden layers (PAD)"""
+    conv_init: Literal["delta", "orthogonal"] = "delta"
+    """delta-orthogonal convolutions suit the deep network (PAD); fully orthogonal ones a shallow one"""
+    pixel_mean: float = 0.0
+    """subtracted from pixels in [0, 1]"""
+
+    eval_episodes: int = 50
+    """episodes in each test environment (Sec. III-A); 0 skips evaluation"""
+    video_dir: str | None = None
+    """a folder of background clips; adds the `video` test environment"""
+    capture_video: bool = False
+    """save the first episode of each test environment in the run folder"""
+    eval: str | None = None
+    """evaluate the agent in this run folder, without training"""
+    resume: str | None = None
+    """go on with the run in this folder, with its saved settings"""
+    run_dir: str | None = None
+    """where to write the run; by default runs/{env}__{exp_name}__{seed}__{time}"""
+    exp_name: str = "mssa_sac"
+    """the experiment's name"""
+    checkpoint_seconds: float = 120
+    """time between checkpoints"""
+    track: bool = False
+    """mirror TensorBoard to Weights & Biases"""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    accelerate: bool = True
+    """channels-last, bf16 and, on a GPU, compilation and CUDA graphs; switch off to debug in plain fp32"""
+
+    @property
+    def lambdas(self) -> dict[str, float]:
+        """λ of each task that is switched on."""
+        every = {"rotation": self.lambda_rot, "inverse": self.lambda_inv, "curl": self.lambda_curl}
+        return {task: weight for task, weight in every.items() if weight}
+
+
+PRESETS = {
+    "paper": Args(),
+    "quick": Args(
+        preset="quick", total_timesteps=12_000, buffer_size=50_000, batch_size=64, learning_starts=500,
+        first_updates=0, n_step=3, render_size=48, crop_size=44, conv_layers=4, shared_layers=3, hidden_size=256,
+        conv_init="orthogonal", pixel_mean=0.5, eval_episodes=10,
+    ),
+}  # fmt: skip
+STACK, LATENT = 3, 100  # frames in an observation (Table I); Z (PAD)
+
+
+# ---------------------------------------- Environment, replay, augmentation ----------------------------------------
+
+TEXTURES = """<mujoco><asset>
+  <texture name="skybox" type="skybox" builtin="gradient" rgb1="{sky}" rgb2="{nadir}" mark="random" markrgb="{stars}"
+           width="800" height="800"/>
+  <texture name="grid" type="2d" builtin="checker" rgb1="{floor}" rgb2="{floor2}" mark="edge" markrgb=".2 .3 .4"
+           width="300" height="300"/>
+</asset></mujoco>"""  # the suite's own two textures, with their colours left open
+FLOOR, BODY, SKY, GREEN = (0.1, 0.2, 0.3), (0.7, 0.5, 0.3), (0.4, 0.6, 0.8), (0.2, 0.8, 0.2)
+PALETTES = {  # 100 fixed (floor, body, sky) triples for each test environment
+    mode: np.random.RandomState(seed).normal([FLOOR, BODY, SKY], std, (100, 3, 3)).clip(0, 1)
+    for seed, (mode, std) in enumerate({"color_easy": 0.1, "color_hard": 0.2}.items())
+}
+
+
+def action_repeat(args: Args) -> int:
+    return args.action_repeat or {"finger": 2, "cartpole": 8}.get(args.env.split("-")[0], 4)
+
+
+def horizon(args: Args) -> int:
+    """Agent steps in an episode: the suite ends each one after 1,000 simulator steps, and never sooner."""
+    return math.ceil(1000 / action_repeat(args))
+
+
+class PixelEnv:
+    """A dm_control task seen through its camera, in the training environment or a test one (Fig. 6).
+
+    Frames are uint8 [3, H, W], and actions lie in [-1, 1].
+    """
+
+    def __init__(self, args: Args, mode: str = "train") -> None:
+        from dm_control import mujoco, suite  # late: `choose_renderer` must run first
+
+        domain, task = args.env.split("-")
+        self.args, self.mode, self.repeat, self.horizon = args, mode, action_repeat(args), horizon(args)
+        self.sim = suite.load(domain, task)
+        self.physics, self.bounds = self.sim.physics, self.sim.action_spec()
+        self.num_actions: int = self.bounds.shape[0]
+        canvas = self.physics.model.vis.global_
+        canvas.offwidth = canvas.offheight = args.render_size  # the same pixels, with less to clear
+        self.camera = mujoco.Camera(self.physics, args.render_size, args.render_size, 2 * (domain == "quadruped"))
+        if mode == "video":
+            self.clips = load_clips(args.video_dir, args.eval_episodes, self.horizon + 1, args.render_size)
+            self.paint(sky=GREEN, nadir=GREEN, stars=GREEN)
+
+    def reset(self, episode: int, evaluation: bool = False) -> Tensor:
+        """An episode depends on its number and its actions alone, so a resumed run can play it again."""
+        seed = [self.args.seed, episode, int(evaluation)]
+        self.sim.task.random.seed(seed)
+        if self.mode in PALETTES:
+            self.paint(*np.random.default_rng(seed).choice(PALETTES[self.mode]))
+        if self.mode == "video":
+            self.background = itertools.cycle(self.clips[episode % len(self.clips)])
+        self.sim.reset()
+        return self.render()
+
+    def step(self, action: Tensor) -> tuple[Tensor, float]:
+        from dm_control.rl.control import PhysicsError
+
+        check(action.isfinite().all(), f"the agent diverged: its action is not finite, {action.tolist()}")
+        control = self.bounds.minimum + (action.numpy() + 1) / 2 * (self.bounds.maximum - self.bounds.minimum)
+        reward = 0.0
+        for _ in range(self.repeat):
+            try:
+                timestep = self.sim.step(control)
+            except PhysicsError as error:
+                fail(f"the physics diverged: {error}")
+            reward += float(timestep.reward)
+            if timestep.last():
+                break
+        return self.render(), reward
+
+    def render(self) -> Tensor:
+        frame = torch.from_numpy(self.camera.render().transpose(2, 0, 1).copy())
+        return torch.where(is_green(frame), next(self.background), frame) if self.mode == "video" else frame
+
+    def paint(self, floor: Any = FLOOR, body: Any = BODY, sky: Any = SKY, nadir: Any = 0, stars: Any = 1) -> None:
+        """Recolour the scene in place, which leaves the physics untouched."""
+        import mujoco
+
+        colors = {"floor": floor, "floor2": np.add(floor, 0.1), "sky": sky, "nadir": nadir, "stars": stars}
+        text = {name: " ".join(map(str, np.broadcast_to(rgb, 3))) for name, rgb in colors.items()}
+        painted, model = mujoco.MjModel.from_xml_string(TEXTURES.format(**text)), self.physics.model.ptr
+        model.material("self").rgba[:3] = body
+        with self.physics.contexts.gl.make_current() as gl:
+            for name in ("skybox", "grid"):
+                model.texture(name).data[:] = painted.texture(name).data
+                gl.call(mujoco.mjr_uploadTexture, model, self.physics.contexts.mujoco.ptr, model.texture(name).id)
+
+    def close(self) -> None:
+        self.physics.free()
+
+
+def is_green(frame: Tensor) -> Tensor:
+    """PAD's chroma key: hue 100° to 185°, saturation from 80 and value from 70, of 255. [3, H, W] -> [H, W]"""
+    red, green, blue = rgb = frame.int()
+    value = rgb.amax(0)
+    chroma = value - rgb.amin(0)
+    hue = torch.where(green >= blue, 120 + 60 * (blue - red) / chroma, 240 + 60 * (red - green) / chroma)
+    return (red < value) & (hue >= 100) & (hue <= 185) & (255 * chroma >= 80 * value) & (value >= 70)
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # [B, C, H, W], uint8
+    action: Tensor  # [B, A]
+    reward: Tensor  # [B], the discounted sum of up to n rewards
+    discount: Tensor  # [B], γ to the number of those rewards; never 0, since a time limit is not a terminal
+    next_obs: Tensor  # [B, C, H, W], one step later
+    last_obs: Tensor  # [B, C, H, W], after those rewards; `next_obs` itself when n is 1
+
+
+class Replay:
+    """A ring with one row for each frame: the frame, and the action and reward that led to it.
+
+    An episode fills `horizon + 1` rows, so a transition's number is enough to find its frames.
+    """
+
+    def __init__(self, args: Args, num_actions: int, device: torch.device) -> None:
+        self.args, self.horizon, self.device = args, horizon(args), device
+        self.size = args.buffer_size + args.buffer_size // self.horizon + STACK + 2
+        self.frames = torch.empty(self.size, 3, args.render_size, args.render_size, dtype=torch.uint8, device=device)
+        self.actions = torch.zeros(self.size, num_actions, device=device)
+        self.rewards = torch.zeros(self.size, device=device)
+        self.rows = 0  # rows ever written
+        self.steps = torch.zeros((), dtype=torch.long, device=device)  # a tensor, so that a CUDA graph sees it grow
+
+    def add(self, frame: Tensor, action: Tensor | float = 0.0, reward: float = 0.0) -> None:
+        """Store the outcome of a step, or the first frame of an episode alone."""
+        row = self.rows % self.size
+        self.frames[row], self.actions[row], self.rewards[row] = frame, action, reward
+        self.steps.fill_(self.rows - self.rows // (self.horizon + 1))
+        self.rows += 1
+
+    def stack(self, episode: Tensor, t: Tensor) -> Tensor:
+        """The observation after t steps of an episode, whose first frame stands in for earlier ones."""
+        times = (t[:, None] + torch.arange(1 - STACK, 1, device=self.device)).clamp(min=0)  # [B, STACK]
+        rows = (episode[:, None] * (self.horizon + 1) + times) % self.size
+        return self.frames.index_select(0, rows.flatten()).view(len(t), -1, *self.frames.shape[2:])
+
+    def newest(self) -> Tensor:
+        return self.stack(self.steps[None] // self.horizon, self.steps[None] % self.horizon)  # [1, C, H, W]
+
+    def sample(self) -> Batch:
+        args = self.args
+        age = torch.randint(2**62, (args.batch_size,), device=self.device) % self.steps.clamp(max=args.buffer_size)
+        step = self.steps - 1 - age
+        episode, t = step // self.horizon, step % self.horizon
+        n = torch.minimum(self.horizon - t, age + 1).clamp(max=args.n_step)  # stop at an episode's end, and at now
+        k = torch.arange(args.n_step, device=self.device)
+        rows = ((step + episode + 1)[:, None] + k) % self.size  # [B, n]
+        reward = (self.rewards[rows] * args.gamma**k * (k < n[:, None])).sum(1)
+        obs, next_obs = self.stack(episode, t), self.stack(episode, t + 1)
+        last_obs = next_obs if args.n_step == 1 else self.stack(episode, t + n)
+        return Batch(obs, self.actions[rows[:, 0]], reward, args.gamma**n, next_obs, last_obs)
+
+
+def random_crop(obs: Tensor, size: int) -> Tensor:
+    """One window for all the frames of a stack. [B, C, H, W] -> [B, C, size, size]"""
+    top, left = torch.randint(obs.shape[-1] - size + 1, (2, len(obs)), device=obs.device)
+    windows = obs.unfold(2, size, 1).unfold(3, size, 1)  # a view: [B, C, top, left, size, size]
+    return windows[torch.arange(len(obs), device=obs.device), :, top, left]
+
+
+def center_crop(obs: Tensor, size: int) -> Tensor:
+    margin = (obs.shape[-1] - size) // 2
+    return obs[..., margin : margin + size, margin : margin + size]
+
+
+def random_grayscale(obs: Tensor, prob: float) -> Tensor:
+    """With probability `prob`, turn all the frames of a stack gray. [B, C, H, W] -> the same"""
+    frames = obs.unflatten(1, (-1, 3))  # [B, STACK, 3, H, W]
+    red, green, blue = frames.split(1, dim=2)
+    gray = (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114).round_().to(obs.dtype)
+    chosen = torch.rand(len(obs), 1, 1, 1, 1, device=obs.device) < prob
+    return (frames * ~chosen + gray * chosen).flatten(1, 2)
+
+
+def augment(obs: Tensor, args: Args) -> Tensor:
+    """Sec. II-A: random across the batch, consistent within a stack."""
+    obs = random_crop(obs, args.crop_size)
+    return random_grayscale(obs, args.gray_prob) if args.gray_prob else obs
+
+
+def rotate(obs: Tensor) -> tuple[Tensor, Tensor]:
+    """Rot of Eq. 1, and its labels. A batch is in random order, so each quarter of it takes one of the angles."""
+    quarters = obs.tensor_split(4)
+    labels = [torch.full((len(quarter),), turns, device=obs.device) for turns, quarter in enumerate(quarters)]
+    return torch.cat([quarter.rot90(turns, (2, 3)) for turns, quarter in enumerate(quarters)]), torch.cat(labels)
+
+
+# ----------------------------------------------------- Networks -----------------------------------------------------
+
+
+class Trunk(nn.Sequential):
+    """Layers that hold nearly all the arithmetic, and that `accelerate` may run in bf16."""
+
+
+def convolutions(count: int, filters: int) -> list[nn.Module]:
+    return [layer for _ in range(count) for layer in (nn.Conv2d(filters, filters, 3), nn.ReLU(inplace=True))]
+
+
+def feature_side(args: Args) -> int:
+    """Side of the last feature map: 21 at the paper's size."""
+    return (args.crop_size - 1) // 2 - 2 * (args.conv_layers - 1)
+
+
+class Extractor(nn.Module):
+    """F: pixels in [0, 255], [B, C, H, W] -> the features that all tasks share, [B, 32, 27, 27]."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        first = nn.Conv2d(3 * STACK, args.filters, 3, stride=2)
+        self.convs = Trunk(first, nn.ReLU(inplace=True), *convolutions(args.shared_layers - 1, args.filters))
+        self.pixel_mean = args.pixel_mean
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.convs((obs - 255.0 * self.pixel_mean).div_(255))
+
+
+class Projection(nn.Module):
+    """The last feature map, [B, 32, 21, 21] -> a latent, [B, Z]."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.linear = Trunk(nn.Linear(args.filters * feature_side(args) ** 2, LATENT))
+        self.norm = nn.LayerNorm(LATENT)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.norm(self.linear(features.permute(0, 2, 3, 1).flatten(1)).float()).tanh()
+
+
+class Head(nn.Module):
+    """Two hidden layers over the concatenated inputs. The output is fp32: Q-values need more than three digits."""
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.hidden = Trunk(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+        self.out = nn.Linear(width, outputs)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.out(self.hidden(torch.cat(inputs, dim=1)).float())
+
+
+class Encoder(nn.Module):
+    """Pixels -> the critics' latent: F, the RL branch's convolutions and a projection."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.shared = Extractor(args)
+        self.convs = Trunk(*convolutions(args.conv_layers - args.shared_layers, args.filters))
+        self.projection = Projection(args)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.projection(self.convs(self.shared(obs)))
+
+
+class Critics(nn.Module):
+    """Q_ψ1 and Q_ψ2: latent and action -> [2, B]."""
+
+    def __init__(self, args: Args, num_actions: int) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(Head(LATENT + num_actions, args.hidden_size, 1) for _ in range(2))
+
+    def forward(self, latent: Tensor, action: Tensor) -> Tensor:
+        return torch.stack([head(latent, action).squeeze(1) for head in self.heads])
+
+
+class Actor(nn.Module):
+    """π_φ, a Gaussian squashed by tanh: the RL branch's feature map -> an action [B, A] and its log π [B]."""
+
+    def __init__(self, args: Args, num_actions: int) -> None:
+        super().__init__()
+        self.projection = Projection(args)
+        self.head = Head(LATENT, args.hidden_size, 2 * num_actions)
+
+    def forward(self, features: Tensor, explore: bool = True) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.head(self.projection(features)).chunk(2, dim=1)
+        log_std = 6 * log_std.tanh() - 4  # in [-10, 2]
+        noise = torch.randn_like(mean) if explore else torch.zeros_like(mean)
+        u = mean + noise * log_std.exp()
+        log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 - tanh²u), without cancellation
+        return u.tanh(), (log_gaussian - log_slope).sum(1)
+
+
+class Agent(nn.Module):
+    """Fig. 1. Every part exists whichever tasks are on, so that ablations start from the same weights."""
+
+    def __init__(self, args: Args, num_actions: int) -> None:
+        super().__init__()
+        self.crop_size = args.crop_size
+        self.encoder = Encoder(args)
+        self.critics = Critics(args, num_actions)
+        self.actor = Actor(args, num_actions)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.initial_alpha)))
+        own_convs = Trunk(*convolutions(args.conv_layers - args.shared_layers, args.filters))
+        self.task_branch = nn.Sequential(own_convs, Projection(args))  # shared by R and D
+        self.rotation_head = Head(LATENT, args.hidden_size, 4)
+        self.inverse_head = Head(2 * LATENT, args.hidden_size, num_actions)
+        self.curl_weight = nn.Parameter(torch.rand(LATENT, LATENT))  # W
+        self.apply(partial(initialize, delta=args.conv_init == "delta"))
+        self.target_encoder = copy.deepcopy(self.encoder).requires_grad_(False)  # also CURL's key encoder
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, explore: bool = False) -> Tensor:
+        """Whole stacks [B, C, H, W] -> actions [B, A]. No auxiliary task runs here."""
+        features = self.encoder.convs(self.encoder.shared(center_crop(obs, self.crop_size)))
+        return self.actor(features, explore)[0]
+
+
+@torch.no_grad()
+def initialize(layer: nn.Module, delta: bool) -> None:
+    """Orthogonal weights and no bias. A delta-orthogonal kernel is zero but for its centre."""
+    if isinstance(layer, nn.Linear):
+        nn.init.orthogonal_(layer.weight)
+    elif isinstance(layer, nn.Conv2d):
+        nn.init.orthogonal_(layer.weight.zero_()[:, :, 1, 1] if delta else layer.weight, gain=math.sqrt(2))
+    if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+        layer.bias.zero_()
+
+
+# ---------------------------------------------- Losses, and the update ----------------------------------------------
+
+
+def rotation_loss(logits: Tensor, turns: Tensor) -> Tensor:
+    """L_r, Eqs. 1 and 2. logits [B, 4]; turns [B], the true number of quarter turns."""
+    return F.cross_entropy(logits, turns)
+
+
+def inverse_dynamics_loss(predicted: Tensor, action: Tensor) -> Tensor:
+    """L_d, Eq. 3. predicted and action [B, A]."""
+    return 0.5 * (action - predicted).square().sum(1).mean()
+
+
+def curl_loss(query: Tensor, key: Tensor, weight: Tensor) -> Tensor:
+    """L_c, Eq. 4. query and key [B, Z], row i of each a view of stack i; weight [Z, Z]."""
+    logits = query @ weight @ key.detach().T  # [B, B], the positive pairs on the diagonal
+    return F.cross_entropy(logits, torch.arange(len(query), device=query.device))
+
+
+def soft_target(reward: Tensor, discount: Tensor, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """r + γT, Eqs. 6 and 7, which are printed without the γ of Eq. 5. next_q [2, B]; the others [B]."""
+    return reward + discount * (next_q.amin(0) - alpha * next_log_prob)
+
+
+def critic_loss(q: Tensor, target: Tensor) -> Tensor:
+    """L_Q, Eq. 6, summed over the two critics. q [2, B]; target [B]."""
+    return 0.5 * (q - target.detach()).square().mean(1).sum()
+
+
+def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
+    """L_π, Eq. 8. q [2, B] and log_prob [B], of actions sampled from the policy."""
+    return (alpha.detach() * log_prob - q.amin(0)).mean()
+
+
+def temperature_loss(alpha: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
+    """SAC's own (Haarnoja et al., Eq. 18), for the α of Eq. 5: it grows while the entropy is under its target."""
+    return alpha * (-log_prob.detach().mean() - target_entropy)
+
+
+def scale_gradient(x: Tensor, scale: float) -> Tensor:
+    """x going forward; `scale` times the gradient going back."""
+    return x.detach().lerp(x, scale)
+
+
+def compute_losses(agent: Agent, batch: Batch, args: Args, critics_only: bool) -> dict[str, Tensor]:
+    """Every loss of Eq. 9, unweighted, from as few passes through the encoder as will do."""
+    encoder, alpha = agent.encoder, agent.log_alpha.exp()
+    tasks = {} if critics_only else args.lambdas
+
+    def leave(x: Tensor, task: str) -> Tensor:
+        """Where a task leaves the RL network: before this point Eq. 9 weighs its gradient by λ, after it by 1."""
+        return scale_gradient(x, tasks[task]) if args.lambda_mode == "joint" else x
+
+    obs = augment(batch.obs, args)
+    shared = encoder.shared(obs)
+    features = encoder.convs(shared)
+    latent = encoder.projection(features)
+
+    last_obs = augment(batch.last_obs, args)
+    with torch.set_grad_enabled("inverse" in tasks and args.n_step == 1):  # then that task reuses this pass
+        last_shared = encoder.shared(last_obs)
+    with torch.no_grad():
+        last_action, last_log_prob = agent.actor(encoder.convs(last_shared))
+        last_q = agent.target_critics(agent.target_encoder(last_obs), last_action)
+        target = soft_target(batch.reward, batch.discount, last_q, last_log_prob, alpha)
+    losses = {"critic": critic_loss(agent.critics(latent, batch.action), target)}
+
+    if not critics_only:
+        action, log_prob = agent.actor(features.detach())  # "the feature extractor is updated without the actor loss"
+        losses["actor"] = actor_loss(agent.critics(latent.detach(), action), log_prob, alpha)
+        losses["temperature"] = temperature_loss(alpha, log_prob, target_entropy=-action.shape[1])
+    if "rotation" in tasks:
+        rotated, turns = rotate(obs)
+        seen = agent.task_branch(leave(encoder.shared(rotated), "rotation"))
+        losses["rotation"] = rotation_loss(agent.rotation_head(seen), turns)
+    if "inverse" in tasks:
+        next_shared = last_shared if args.n_step == 1 else encoder.shared(augment(batch.next_obs, args))
+        before, after = (agent.task_branch(leave(x, "inverse")) for x in (shared, next_shared))
+        losses["inverse"] = inverse_dynamics_loss(agent.inverse_head(before, after), batch.action)
+    if "curl" in tasks:  # Eq. 4 compares F's outputs, which are too large for W; like PAD, we compare latents
+        key = agent.target_encoder(augment(batch.obs, args))
+        losses["curl"] = curl_loss(leave(latent, "curl"), key, agent.curl_weight)
+    return losses
+
+
+def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Adam]:
+    """One Adam for the whole agent and, when λ is a step size, one more on the encoder for each task."""
+    adam = partial(torch.optim.Adam, fused=args.accelerate, capturable=agent.log_alpha.is_cuda)
+    weights = [p for p in agent.parameters() if p.requires_grad and p is not agent.log_alpha]
+    temperature = {"params": [agent.log_alpha], "lr": args.alpha_learning_rate, "betas": (0.5, 0.999)}
+    optimizers = {"agent": adam([{"params": weights}, temperature], lr=args.learning_rate)}
+    if args.lambda_mode == "separate":
+        optimizers |= {task: adam(agent.encoder.parameters(), lr=rate) for task, rate in args.lambdas.items()}
+    return optimizers
+
+
+def update(
+    agent: Agent, optimizers: dict[str, torch.optim.Adam], batch: Batch, args: Args, critics_only: bool
+) -> dict[str, Tensor]:
+    """One step on Eq. 9. All gradients are taken before any weight moves, so the losses can share passes."""
+    losses = compute_losses(agent, batch, args, critics_only)
+    tasks = [task for task in args.lambdas if task in losses]
+    agent.zero_grad()
+
+    own_gradients = {}
+    if args.lambda_mode == "separate":
+        for task in tasks:
+            losses[task].backward(retain_graph=True)
+            own_gradients[task] = [p.grad for p in agent.encoder.parameters()]
+            agent.encoder.zero_grad()
+    elif tasks:  # apart from the critics' pass, so that the two meet in fp32: a bf16 sum would round λ·∇L away
+        torch.stack([losses[task] for task in tasks]).sum().backward(retain_graph=True)
+    losses["critic"].backward()
+    if not critics_only:
+        (losses["actor"] + losses["temperature"]).backward(inputs=[*agent.actor.parameters(), agent.log_alpha])
+
+    optimizers["agent"].step()
+    for task, gradients in own_gradients.items():
+        for p, gradient in zip(agent.encoder.parameters(), gradients, strict=True):
+            p.grad = gradient
+        optimizers[task].step()
+    if not critics_only:
+        follow(agent.target_encoder, agent.encoder, args.encoder_tau)
+        follow(agent.target_critics, agent.critics, args.tau)
+    return {name: loss.detach() for name, loss in losses.items()}
+
+
+@torch.no_grad()
+def follow(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target <- (1 - τ) target + τ online"""
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), tau)
+
+
+# --------------------------------------------------- Acceleration ---------------------------------------------------
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def accelerate(agent: Agent, bf16: bool, compiled: bool) -> None:
+    """Make the trunks fast, in place. Weights, outputs and losses stay fp32."""
+    device, layout = agent.log_alpha.device, torch.channels_last
+    agent.to(memory_format=layout)  # type: ignore[call-overload]
+    dtype = torch.bfloat16 if bf16 else torch.float32  # either holds 0 to 255 exactly
+    for extractor in (agent.encoder.shared, agent.target_encoder.shared):
+        extractor.register_forward_pre_hook(lambda _, obs: obs[0].contiguous(memory_format=layout).to(dtype))
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+    if compiled:
+        torch._dynamo.config.recompile_limit = 64  # all trunks share one `forward`
+        torch._functorch.config.donated_buffer = False  # `update` goes back through a pass more than once
+    for trunk in agent.modules():
+        if isinstance(trunk, Trunk):
+            forward = torch.compile(trunk.forward, dynamic=False) if compiled else trunk.forward
+            trunk.forward = autocast(forward)  # type: ignore[method-assign]
+    torch.backends.cudnn.benchmark = True
+    if sys.platform == "linux":  # glibc: keep freed memory, or every large tensor pays its page faults anew
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1), mallopt(mmap_max, 0)
+
+
+def cuda_graph(function: Callable[[], Any], warmups: int = 3) -> Callable[[], Any]:
+    """Call `function` a few times, then record its kernels once and replay them, on fresh data and random numbers."""
+    graph, stream, calls, output = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0, None
+
+    def call() -> Any:
+        nonlocal calls, output
+        calls += 1
+        if calls <= warmups:  # on a side stream, as recording requires
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                output = function()
+            torch.cuda.synchronize()
+            return output
+        if calls == warmups + 1:
+            with torch.cuda.graph(graph, stream=stream):
+                output = function()
+        graph.replay()
+        return output
+
+    return call
+
+
+class Learner:
+    """The agent with its replay and optimisers, and `act` and `update` made as fast as the device allows."""
+
+    def __init__(self, args: Args, num_actions: int, device: torch.device) -> None:
+        torch.manual_seed(args.seed)
+        self.args, self.updates = args, 0
+        self.replay = replay = Replay(args, num_actions, device)
+        self.agent = agent = Agent(args, num_actions).to(device)
+        graphs = args.accelerate and device.type == "cuda"
+        if args.accelerate:
+            accelerate(agent, has_bf16(device), compiled=graphs)
+        self.optimizers = optimizers = make_optimizers(agent, args)
+        wrap: Callable[..., Callable[[], Any]] = cuda_graph if graphs else lambda function: function
+        self.act = wrap(lambda: agent.act(replay.newest(), explore=True)[0])
+        self.update_critics = wrap(lambda: update(agent, optimizers, replay.sample(), args, critics_only=True))
+        self.update_all = wrap(lambda: update(agent, optimizers, replay.sample(), args, critics_only=False))
+
+    def update(self) -> dict[str, Tensor]:
+        self.updates += 1
+        return self.update_critics() if (self.updates - 1) % self.args.update_frequency else self.update_all()
+
+
+# ----------------------------------------------- Training, evaluation -----------------------------------------------
+
+
+def train(args: Args, env: PixelEnv, learner: Learner, run: "Run") -> None:
+    replay, step = learner.replay, int(learner.replay.steps)
+    losses: dict[str, float] = {}
+    frame = env.reset(episode=step // env.horizon)
+    if replay.rows == 0:
+        replay.add(frame)
+    episode_return = sum(env.step(action)[1] for action in run.actions)  # a resumed run plays its episode again
+
+    with deferred_signals() as stop, progress_bar(step, args.total_timesteps) as bar:
+        while step < args.total_timesteps and not stop:
+            if step == args.learning_starts and learner.updates < args.first_updates:
+                losses |= finite(learner.update())
+                bar.set_postfix_str(f"first updates {learner.updates}/{args.first_updates}", refresh=False)
+                bar.update(0)
+                continue
+
+            learning = step >= args.learning_starts
+            action = learner.act().cpu() if learning else 2 * torch.rand(env.num_actions) - 1
+            pending = learner.update() if learning else {}  # a GPU works on this while the simulator steps
+            frame, reward = env.step(action)
+            losses |= finite(pending)
+            replay.add(frame, action, reward)
+            run.actions.append(action)
+            step, episode_return = step + 1, episode_return + reward
+            bar.update()
+
+            if step % env.horizon == 0:
+                run.log(step, episode_return, losses, bar)
+                replay.add(env.reset(step // env.horizon))
+                episode_return, run.actions = 0.0, []
+            if time.monotonic() - run.saved_at > args.checkpoint_seconds:
+                run.save()
+        run.save()
+
+
+def evaluate(args: Args, device: torch.device, folder: Path) -> None:
+    """Sec. III-A: the saved agent's mean action, in each test environment. Each has a thread, to render at once."""
+    saved = load_checkpoint(folder)
+    modes = ["train", *PALETTES] + ["video"] * bool(args.video_dir) if args.eval_episodes else []
+    agent = load_agent(saved).to(device)
+
+    def score(mode: str) -> dict[str, Any]:
+        returns = []
+        with closing(PixelEnv(args, mode)) as env:
+            for episode in range(args.eval_episodes):
+                frames, total = [env.reset(episode, evaluation=True)] * STACK, 0.0
+                for _ in range(env.horizon):
+                    if stop:
+                        return {}
+                    frame, reward = env.step(agent.act(torch.cat(frames[-STACK:])[None].to(device))[0].cpu())
+                    frames.append(frame)
+                    total += reward
+                if args.capture_video and episode == 0:
+                    write_clip(folder / "videos" / f"{mode}.mp4", frames[STACK - 1 :])
+                returns.append(total)
+                bar.update()
+        return {"mean": float(np.mean(returns)), "std": float(np.std(returns)), "returns": returns}
+
+    with deferred_signals() as stop, progress_bar(0, len(modes) * args.eval_episodes, "episode") as bar:
+        with ThreadPoolExecutor() as pool:
+            scores = dict(zip(modes, pool.map(score, modes), strict=True))
+    write_results(folder, saved, scores)
+
+
+# ------------------------------------- Plumbing: files, messages, command line -------------------------------------
+
+FORMAT = {"script": "mssa_sac", "format_version": 1}
+CLIP_TYPES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv".split()
+# These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
+FREE_FLAGS = "eval resume run_dir eval_episodes video_dir capture_video checkpoint_seconds track device".split()
+
+
+class Run:
+    """What a run writes while it trains: TensorBoard, `checkpoint.pt`, and in `resume/` all else that it needs to go on.
+
+    Each save adds only the replay's new rows. `checkpoint.pt` is replaced last, and names the files that go with it.
+    """
+
+    def __init__(self, args: Args, folder: Path, learner: Learner, machine: dict[str, str], resume: bool) -> None:
+        self.args, self.folder, self.learner, self.machine = args, folder, learner, machine
+        self.actions: list[Tensor] = []  # of the episode under way
+        self.curve: list[tuple[int, float]] = []  # step and return of each episode
+        self.chunks: list[tuple[int, int]] = []  # the first and the end row of each replay file
+        self.started = self.saved_at = time.monotonic()
+        if resume:
+            self.restore(load_checkpoint(folder))
+        else:
+            self.save()
+        if args.preset == "paper" and learner.replay.device.type == "cpu":
+            print(f"On this CPU, about {self.estimate_hours():.2g} hours to go. `--preset quick` takes minutes.")
+        self.writer = open_tensorboard(args, folder, int(learner.replay.steps))
+
+    @torch.no_grad()
+    def estimate_hours(self) -> float:
+        args, replay = self.args, self.learner.replay
+        obs = torch.zeros(args.batch_size, 3 * STACK, args.crop_size, args.crop_size, dtype=torch.uint8)
+        seconds = min(timeit.repeat(lambda: self.learner.agent.encoder(obs), number=1, repeat=2))
+        steps = max(0, args.total_timesteps - args.learning_starts)
+        updates = steps + args.first_updates * bool(steps) - self.learner.updates
+        passes = 6 + 3.5 * len(args.lambdas) / args.update_frequency  # an update, in forward passes of the encoder
+        return (updates * passes * seconds + 0.01 * (args.total_timesteps - int(replay.steps))) / 3600
+
+    def log(self, step: int, episode_return: float, losses: dict[str, float], bar: tqdm) -> None:
+        self.curve.append((step, episode_return))
+        bar.set_postfix_str(f"return {episode_return:.0f}", refresh=False)
+        self.writer.add_scalar("charts/episodic_return", episode_return, step)
+        self.writer.add_scalar("charts/episodic_length", len(self.actions), step)
+        self.writer.add_scalar("charts/SPS", step / (time.monotonic() - self.started), step)
+        self.writer.add_scalar("losses/alpha", self.learner.agent.log_alpha.exp().item(), step)
+        for name, loss in losses.items():
+            self.writer.add_scalar(f"losses/{name}_loss", loss, step)
+        self.writer.flush()
+
+    def save(self) -> None:
+        learner, replay, store = self.learner, self.learner.replay, self.folder / "resume"
+        finite(learner.agent.state_dict())
+        step, first = int(replay.steps), self.chunks[-1][1] if self.chunks else 0
+        for start in range(max(first, replay.rows - replay.size), replay.rows, 4096):  # in pieces, to bound memory
+            rows = torch.arange(start, min(start + 4096, replay.rows)) % replay.size
+            columns = [column[rows].cpu() for column in (replay.frames, replay.actions, replay.rewards)]
+            save_tensors(store / f"replay-{start}.pt", columns)
+            self.chunks.append((start, start + len(rows)))
+        self.chunks = [(start, end) for start, end in self.chunks if end > replay.rows - replay.size]
+        state = {
+            "optimizers": {name: adam.state_dict()["state"] for name, adam in learner.optimizers.items()},
+            "rng": torch.get_rng_state(),
+            "cuda_rng": torch.cuda.get_rng_state() if replay.device.type == "cuda" else None,
+            "actions": self.actions,
+            "chunks": self.chunks,
+        }
+        save_tensors(state_file := store / f"state-{step}-{learner.updates}.pt", state)
+        episodes, t = divmod(step, replay.horizon)
+        checkpoint = FORMAT | {
+            "args": asdict(self.args),
+            "agent": {name: tensor.cpu() for name, tensor in learner.agent.state_dict().items()},
+            "num_actions": replay.actions.shape[1],
+            "step": step,
+            "sim_steps": 1000 * episodes + t * action_repeat(self.args),
+            "updates": learner.updates,
+            "seconds": time.monotonic() - self.started,
+            "curve": self.curve,
+            "machine": self.machine,
+        }
+        save_tensors(self.folder / "checkpoint.pt", checkpoint)
+        needed = {state_file, *(store / f"replay-{start}.pt" for start, _ in self.chunks)}
+        for stale in {*store.glob("state-*"), *store.glob("replay-*")} - needed:
+            stale.unlink()
+        self.saved_at = time.monotonic()
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        learner, replay, store = self.learner, self.learner.replay, self.folder / "resume"
+        state = load_tensors(store / f"state-{saved['step']}-{saved['updates']}.pt")
+        learner.agent.load_state_dict(saved["agent"])
+        for name, adam in learner.optimizers.items():
+            adam.load_state_dict(adam.state_dict() | {"state": state["optimizers"][name]})
+        learner.updates, self.actions, self.chunks = saved["updates"], state["actions"], state["chunks"]
+        for start, replay.rows in self.chunks:
+            rows = torch.arange(start, replay.rows) % replay.size
+            columns = (column.to(replay.device) for column in load_tensors(store / f"replay-{start}.pt"))
+            replay.frames[rows], replay.actions[rows], replay.rewards[rows] = columns
+        replay.steps.fill_(saved["step"])
+        self.curve, self.started = saved["curve"], self.started - saved["seconds"]
+        torch.set_rng_state(state["rng"])
+        if replay.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"])
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+def fail(message: str) -> NoReturn:
+    raise SystemExit(f"error: {message}")
+
+
+def check(condition: Any, message: str) -> None:
+    if not condition:
+        fail(message)
+
+
+def finite(tensors: dict[str, Tensor]) -> dict[str, float]:
+    """The sum of each tensor, on the host. Stops the run if one is not finite."""
+    sums = torch.stack([tensor.sum() for tensor in tensors.values()]).tolist() if tensors else []
+    for name, value in zip(tensors, sums, strict=True):
+        check(math.isfinite(value), f"training diverged: `{name}` is not finite. No checkpoint was replaced.")
+    return dict(zip(tensors, sums, strict=True))
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    path.parent.mkdir(exist_ok=True)
+    partial_file = path.with_suffix(".partial")
+    try:
+        with partial_file.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial_file.replace(path)
+    except OSError as error:
+        partial_file.unlink(missing_ok=True)
+        fail(f"cannot write {path}: {error.strerror}. The last checkpoint stands.")
+
+
+def save_tensors(path: Path, contents: Any) -> None:
+    torch.save(contents, buffer := io.BytesIO())
+    write_atomically(path, buffer.getbuffer())
+
+
+def load_tensors(path: Path) -> Any:
+    check(path.is_file(), f"{path} is missing")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # a torn file can fail in any of the unpickler's ways
+        fail(f"{path} is damaged, or is not a checkpoint of plain tensors")
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    saved = load_tensors(path := folder / "checkpoint.pt")
+    check(isinstance(saved, dict) and saved.get("script") == FORMAT["script"], f"{path} is not from this script")
+    found = saved["format_version"]
+    check(found <= FORMAT["format_version"], f"{path} has format version {found}: it needs a newer script")
+    return saved
+
+
+def load_agent(saved: dict[str, Any]) -> Agent:
+    with torch.device("meta"):  # skips the initialisation
+        agent = Agent(Args(**saved["args"]), saved["num_actions"])
+    agent.load_state_dict(saved["agent"], assign=True)
+    return agent
+
+
+def write_results(folder: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
+    """Write `results.json`, keeping the modes that were scored earlier on the same weights, and print the table."""
+    path, settings = folder / "results.json", {k: v for k, v in saved["args"].items() if k not in FREE_FLAGS}
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        earlier = json.loads(path.read_bytes())
+        scores = earlier["eval"] | scores if earlier["step"] == saved["step"] else scores
+    results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "eval": scores, "settings": settings}
+    results |= {key: saved[key] for key in ("step", "sim_steps", "seconds", "machine", "curve")}
+    write_atomically(path, json.dumps(results).encode())
+    for mode, score in scores.items():
+        print(f"{mode:<12}{score['mean']:7.1f} ± {score['std']:5.1f}  over {len(score['returns'])} episodes")
+    print(f"Results of {saved['step']:,} steps are in {path}")
+
+
+@cache
+def load_clips(folder: str, count: int, length: int, size: int) -> list[Tensor]:
+    """The first `length` frames of the first `count` clips, each uint8 [T, 3, size, size]."""
+    check(Path(folder).is_dir(), f"--video-dir {folder}: no such folder")
+    paths = [p for p in sorted(Path(folder).glob("[!.]*")) if p.suffix.lower() in CLIP_TYPES and p.is_file()]
+    check(paths, f"--video-dir {folder} holds no clip ({' '.join(CLIP_TYPES)})")
+
+    def shrink(frame: av.VideoFrame) -> Tensor:
+        pixels = torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1)[None]
+        return F.interpolate(pixels, size, mode="bilinear").rot90(frame.rotation // 90, (2, 3))
+
+    clips = []
+    for path in paths[:count]:
+        try:
+            with av.open(path, metadata_errors="ignore") as clip:
+                clips.append(torch.cat([shrink(frame) for frame in itertools.islice(clip.decode(video=0), length)]))
+        except (av.FFmpegError, IndexError, ValueError):
+            fail(f"--video-dir: {path} cannot be played")
+    return clips
+
+
+def write_clip(path: Path, frames: list[Tensor], zoom: int = 4) -> None:
+    with av.open(buffer := io.BytesIO(), "w", format="mp4") as clip:
+        stream = clip.add_stream("h264", rate=25)
+        stream.height = stream.width = zoom * frames[0].shape[-1]
+        for frame in frames:
+            clip.mux(stream.encode(av.VideoFrame.from_ndarray(frame.permute(1, 2, 0).contiguous().numpy())))
+        clip.mux(stream.encode())
+    write_atomically(path, buffer.getbuffer())
+
+
+def open_tensorboard(args: Args, folder: Path, step: int) -> SummaryWriter:
+    if args.track:
+        import wandb
+
+        wandb.init(project="mssa", name=folder.name, config=asdict(args), sync_tensorboard=True)
+    writer = SummaryWriter(str(folder), purge_step=step + 1)  # hides what a killed run logged after its checkpoint
+    escape = partial(re.sub, r"[^\w ./+-]", lambda match: f"&#{ord(match[0])};")  # values stay text in Markdown
+    rows = (f"|{name}|{escape(str(value))}|" for name, value in asdict(args).items())
+    writer.add_text("hyperparameters", "|param|value|\n|-|-|\n" + "\n".join(rows), step)
+    return writer
+
+
+def progress_bar(done: int, total: int, unit: str = "step") -> tqdm:
+    """Redrawn in place on a terminal; a line every half minute in a log file."""
+    if sys.stderr.isatty():
+        return tqdm(initial=done, total=total, unit=unit, miniters=0, smoothing=0.02, disable=not total)
+    log = SimpleNamespace(write=lambda text: text.strip() and print(text.strip(), file=sys.stderr))
+    return tqdm(initial=done, total=total, unit=unit, miniters=0, file=log, mininterval=30, disable=not total)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collect SIGINT and SIGTERM, so that the block can stop at a clean point, and exit after it."""
+    caught: list[int] = []
+    handlers = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if caught:
+        print("Stopped. Go on with --resume and the run folder.", file=sys.stderr)
+        raise SystemExit(128 + caught[0])
+
+
+@contextmanager
+def claim(folder: Path, new: bool) -> Iterator[None]:
+    """Hold the run folder against other processes. The lock ends with this process, however that ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        fcntl.flock(lock := os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        fail(f"{folder} is in use by another process" if isinstance(error, BlockingIOError) else f"--run-dir: {error}")
+    try:
+        check(os.access(folder, os.W_OK), f"{folder} is not writable")
+        taken = new and any(any(folder.glob(name)) for name in ("checkpoint.pt", "results.json", "events.out.*"))
+        check(not taken, f"--run-dir {folder} already holds a run; go on with it by --resume, or name another")
+        yield
+    finally:
+        os.close(lock)
+
+
+def choose_renderer() -> str:
+    """Return the renderer's name. dm_control reads MUJOCO_GL on import, and by itself would ask for a display."""
+    if sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl" if ctypes.util.find_library("EGL") else "osmesa")
+    try:
+        from dm_control import mujoco
+        from OpenGL import GL
+
+        physics = mujoco.Physics.from_xml_string("<mujoco/>")
+        with physics.contexts.gl.make_current() as gl:
+            name = gl.call(GL.glGetString, GL.GL_RENDERER).decode()
+        physics.free()
+    except Exception as error:  # each back end has its own way to fail
+        fail(
+            f"no working OpenGL with MUJOCO_GL={os.getenv('MUJOCO_GL')} ({error}). "
+            "On Debian or Ubuntu: apt install libegl1 libopengl0 libgl1 libgl1-mesa-dri, and unset MUJOCO_GL"
+        )
+    return f"{name} through {os.getenv('MUJOCO_GL')}"
+
+
+def find_task(name: str) -> str:
+    """The suite's own spelling of `walker_walk`, `Walker-Walk` or `dm_control/walker-walk-v0`."""
+    from dm_control import suite
+
+    def letters(text: str) -> str:
+        return re.sub(r"^dmc(ontrol)?|v\d+$", "", re.sub(r"[\W_]", "", text.lower()))
+
+    tasks = {letters(domain + task): f"{domain}-{task}" for domain, task in suite.ALL_TASKS}
+    nearest = ", ".join(tasks[key] for key in difflib.get_close_matches(letters(name), tasks, cutoff=0))
+    check(letters(name) in tasks, f"--env {name} is not a task of the dm_control suite. Nearest: {nearest}")
+    check(not letters(name).startswith("lqr"), f"--env {name} has unbounded actions and no time limit")
+    return tasks[letters(name)]
+
+
+def find_device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count()
+    present = ["auto", "cpu"] + ["cuda"] * bool(gpus) + [f"cuda:{index}" for index in range(gpus)]
+    check(name in present, f"--device {name} is not there; choose from {', '.join(present)}")
+    device = torch.device(name.replace("auto", "cuda" if gpus else "cpu"))
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def flag(name: str, args: Args) -> str:
+    return f"--{name.replace('_', '-')} {getattr(args, name)}"
+
+
+def check_settings(args: Args) -> None:
+    inf, tiny = math.inf, 1e-30
+    limits = {
+        "seed": (0, 2**32 - 1),
+        "gray_prob gamma pixel_mean": (0, 1),
+        "tau encoder_tau learning_rate alpha_learning_rate": (tiny, 1),
+        "initial_alpha checkpoint_seconds": (tiny, inf),
+        "lambda_rot lambda_inv lambda_curl first_updates eval_episodes": (0, inf),
+        "total_timesteps buffer_size learning_starts update_frequency": (1, inf),
+        "batch_size filters hidden_size": (4, 8192),
+        "action_repeat n_step conv_layers render_size": (1, 1000),
+        "crop_size": (1, args.render_size),
+        "shared_layers": (1, args.conv_layers),
+    }
+    for names, (low, high) in limits.items():
+        for name in names.split():
+            value = getattr(args, name)
+            allowed = (
+                f"{'above 0' if low == tiny else f'from {low}'} and {'finite' if high == inf else f'up to {high}'}"
+            )
+            check(value is None or (low <= value <= high and value < inf), f"{flag(name, args)} must be {allowed}")
+    check(feature_side(args) > 0, f"{flag('crop_size', args)} is too small for {flag('conv_layers', args)}")
+    check(args.eval_episodes or not args.eval, "--eval contradicts --eval-episodes 0")
+    check(args.eval_episodes or not args.capture_video, "--capture-video contradicts --eval-episodes 0")
+    check(not args.track or find_spec("wandb"), "--track needs `pip install wandb`")
+
+
+def check_memory(args: Args, device: torch.device) -> None:
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host
+    need = args.buffer_size * (1 + action_repeat(args) / 1000) * 3 * args.render_size**2
+    check(need < room, f"{flag('buffer_size', args)} needs {need / 1e9:,.1f} GB; {device} has {room / 1e9:.1f} GB")
+
+
+def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any] | None]:
+    """Flags go over the preset, or over the saved run's settings, which they may not contradict."""
+    args = tyro.cli(Args, args=argv)
+    folders = [flag(name, args) for name in ("run_dir", "resume", "eval") if getattr(args, name) is not None]
+    check(len(folders) < 2, " contradicts ".join(folders))
+    if (source := args.resume if args.eval is None else args.eval) is None:
+        return tyro.cli(Args, args=argv, default=PRESETS[args.preset]), None
+    saved = load_checkpoint(Path(source).expanduser())
+    base = replace(Args(**saved["args"]), run_dir=None, resume=None, device="auto")
+    if args.eval:
+        episodes = base.eval_episodes or PRESETS[base.preset].eval_episodes
+        base = replace(base, eval_episodes=episodes, video_dir=None, capture_video=False, track=False)
+    return tyro.cli(Args, args=argv, default=base), saved
+
+
+def check_resumable(args: Args, saved: dict[str, Any]) -> None:
+    for name, value in saved["args"].items():
+        fixed = name not in [*FREE_FLAGS, "total_timesteps"]
+        check(not fixed or getattr(args, name) == value, f"{flag(name, args)} contradicts the saved run's {value}")
+    check(args.total_timesteps >= saved["step"], f"{flag('total_timesteps', args)}: the run is at {saved['step']}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, saved = parse_args(argv)
+    check_settings(args)
+    device, renderer = find_device(args.device), choose_renderer()
+    args.env = find_task(args.env)
+    if saved:
+        check_resumable(args, saved)
+    if not args.eval:
+        check_memory(args, device)
+    if args.video_dir is not None:
+        args.video_dir = str(Path(args.video_dir).expanduser().absolute())
+        load_clips(args.video_dir, args.eval_episodes, horizon(args) + 1, args.render_size)  # fail now, not in hours
+
+    name = f"{args.env}__{args.exp_name}__{args.seed}__{int(time.time())}".replace("/", "_")
+    folder = Path(args.eval or args.resume or args.run_dir or f"runs/{name}").expanduser()
+    machine = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "precision": "bf16" if args.accelerate and has_bf16(device) and not args.eval else "fp32",
+        "renderer": renderer,
+    }
+    with claim(folder, new=not saved):
+        print(*(f"{key}: {value}" for key, value in (machine | {"run": folder}).items()), sep="\n", flush=True)
+        if not args.eval:
+            versions = {package: version(package) for package in ("torch", "mujoco", "dm_control")}
+            with closing(PixelEnv(args)) as env:
+                learner = Learner(args, env.num_actions, device)
+                with closing(Run(args, folder, learner, machine | versions, resume=bool(saved))) as run:
+                    train(args, env, learner, run)
+        evaluate(args, device, folder)
+
+
+if __name__ == "__main__":
+    main()
