@@ -1,0 +1,99 @@
+"""UNREAL's families of environments."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import vizdoom
+
+import unreal_a3c as u
+
+UNPLAYABLE = {"cig", "multi", "multi_duel", "doom", "doom2", "oblige"}
+SCENARIOS = sorted({path.stem for path in Path(vizdoom.scenarios_path).glob("*.cfg")} - UNPLAYABLE)
+
+
+def episode(env, policy, seed=0):
+    env.reset(seed)
+    outcomes = [env.step(policy())]
+    while not (outcomes[-1].terminated or outcomes[-1].truncated):
+        outcomes.append(env.step(policy()))
+    return outcomes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_every_single_player_scenario_plays_and_leaves_no_file(scenario, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with closing(u.make_env(f"doom/{scenario}")) as env:
+        first = env.reset(0)
+        assert first.shape == (84, 84, 3) and first.std() > 5
+        assert any((env.step(action).frame != first).any() for action in range(env.num_actions))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("scenario", ["basic", "health_gathering", "my_way_home", "predict_position", "take_cover"])
+def test_doom_reports_the_scenarios_own_score(scenario, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    game = vizdoom.DoomGame()
+    game.load_config(f"{vizdoom.scenarios_path}/{scenario}.cfg")
+    game.set_config({"window_visible": False, "screen_resolution": vizdoom.RES_160X120})
+    game.init()
+    with closing(game), closing(u.make_env(f"doom/{scenario}")) as env:
+        for seed in range(3):
+            actions = np.random.default_rng(seed).integers(env.num_actions, size=2000).tolist()
+            outcomes = episode(env, iter(actions).__next__, seed)
+            game.set_seed(seed)
+            game.new_episode()
+            for action in actions[: len(outcomes)]:
+                assert not game.is_episode_finished()
+                game.make_action(np.eye(env.num_actions)[action], 4)
+            assert game.is_episode_finished()
+            assert sum(outcome.score for outcome in outcomes) == pytest.approx(game.get_total_reward())
+
+
+def test_a_doom_timeout_is_no_terminal_and_has_a_picture():
+    with closing(u.make_env("doom/my_way_home")) as env:
+        outcomes = episode(env, lambda: 0)
+    assert (len(outcomes), outcomes[-1].terminated, outcomes[-1].truncated) == (525, False, True)
+    assert outcomes[-1].frame.mean() > 10 and (outcomes[-1].frame != outcomes[-2].frame).any()
+    assert {outcome.reward for outcome in outcomes} == {0}  # no living reward
+
+
+def test_health_gathering_trains_on_medkits_and_death():
+    rng = np.random.default_rng(0)
+    with closing(u.make_env("Doom/Health-Gathering")) as env:
+        episodes = [episode(env, lambda: int(rng.integers(3)), seed) for seed in range(4)]
+    assert all(outcomes[-1].terminated and outcomes[-1].reward == -1 for outcomes in episodes)
+    assert {outcome.reward for outcomes in episodes for outcome in outcomes[:-1]} == {0, 1}
+
+
+def test_atari_repeats_an_action_four_times_in_colour():
+    with closing(u.make_env("ale/pong-v5")) as env:
+        env.reset(0)
+        before = env.env.unwrapped.ale.getEpisodeFrameNumber()
+        frame = env.step(0).frame
+        assert env.env.unwrapped.ale.getEpisodeFrameNumber() - before == 4
+    assert (env.name, env.num_actions, frame.shape) == ("ALE/Pong-v5", 6, (84, 84, 3))
+    assert (frame[..., 0] != frame[..., 2]).any()
+
+
+@pytest.mark.parametrize("name", ["GrayCounter-v0", "PlanarCounter-v0"])
+def test_other_image_layouts(name):
+    outcomes = episode(u.make_env(f"stand_ins:{name}"), lambda: 1)
+    np.testing.assert_array_equal(outcomes[-1].frame, np.full((84, 84, 3), 5, np.uint8), strict=True)
+
+
+def test_dm_control_actions_and_time_limit():
+    with closing(u.make_env("dm_control/Point_Mass-easy-v0")) as env:
+        assert {tuple(control) for control in env.controls} == {(a, b) for a in (-1, 0, 1) for b in (-1, 0, 1)}
+        env.sim._step_limit = 12
+        outcomes = episode(env, lambda: 0)
+    assert (len(outcomes), outcomes[-1].terminated, outcomes[-1].truncated) == (3, False, True)
+
+
+def test_lab_keeps_to_its_contract():
+    env = u.make_env("dmlab/nav_maze_static_01")
+    outcomes = episode(env, iter([*range(9), 0]).__next__)
+    assert (len(outcomes), outcomes[-1].score, outcomes[-1].terminated) == (10, 10, True)
+    assert len(env.lab.actions) == 9 and {(20, 0, 0, 1, 0, 0, 0), (0, 0, 0, 0, 1, 0, 0)} < env.lab.actions

@@ -1,0 +1,1078 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "ale-py>=0.11", "av>=14.1", "dm_control>=1.0.31", "gymnasium>=1.1", "mujoco>=3.3.3", "numpy>=1.26",
+#     "opencv-python-headless>=4.10", "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0", "vizdoom>=1.3",
+# ]
+# ///
+"""UNREAL: an LSTM A3C agent with pixel control, reward prediction and value replay.
+
+Jaderberg et al., "Reinforcement Learning with Unsupervised Auxiliary Tasks". Each worker acts with
+the base policy, replays its own experience for the auxiliary tasks, and descends on shared weights:
+
+    L_UNREAL = L_A3C + λ_VR L_VR + λ_PC Σ_c L_Q^(c) + λ_RP L_RP
+
+Shapes: T steps of an unroll, B sequences, A actions, H x W pixels. T steps have T+1 frames.
+
+    python unreal_a3c.py --env doom/health_gathering
+    python unreal_a3c.py --env ALE/Pong-v5 --lambda-pc 0 --lambda-rp 0 --lambda-vr 0    # plain A3C
+    python unreal_a3c.py --eval runs/RUN --capture-video
+"""
+
+import copy
+import ctypes.util
+import difflib
+import fcntl
+import io
+import itertools
+import json
+import math
+import multiprocessing.connection
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, chdir, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn
+
+import av
+import cv2
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim.adam import adam
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+
+@dataclass
+class Args:
+    """Train UNREAL from pixels, then evaluate it."""
+
+    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "doom/health_gathering"
+    """doom/SCENARIO, ALE/GAME-v5, dm_control/DOMAIN-TASK, dmlab/LEVEL, or a Gymnasium id"""
+    seed: int = 1
+    """with one worker, the same seed and flags give the same weights"""
+    total_timesteps: int = 200_000
+    """agent steps over all workers"""
+    workers: int = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """asynchronous processes; by default the usable cores"""
+    num_envs: int = 8
+    """environments that each worker steps as a batch"""
+
+    lambda_pc: float = 0.05
+    """λ_PC, for pixel control or its alternative; 0 switches the task off"""
+    lambda_rp: float = 1.0
+    """λ_RP, for reward prediction; 0 switches the task off"""
+    lambda_vr: float = 1.0
+    """λ_VR, for value replay; 0 switches the task off"""
+    control: Literal["pixel", "feature", "change", "reconstruction"] = "pixel"
+    """pixel control or, in its place, feature control, input-change prediction or input reconstruction"""
+    control_gamma: float = 0.9
+    """the discount of pixel and feature control"""
+    target_frequency: int = 100_000
+    """agent steps between copies of the network whose features feature control maximises"""
+    buffer_size: int = 2000
+    """frames of each environment in the replay"""
+
+    num_steps: int = 20
+    """T: steps of an unroll, and so the longest n-step return"""
+    gamma: float = 0.99
+    """the discount γ"""
+    ent_coef: float = 0.005
+    """weight of the policy's entropy in L_A3C"""
+    vf_coef: float = 0.5
+    """weight of the value loss in L_A3C"""
+    optimizer: Literal["adam", "rmsprop"] = "adam"
+    """either one keeps its statistics in shared memory; rmsprop is TensorFlow's"""
+    learning_rate: float = 5e-4
+    """the step size at the start; it falls linearly to 0"""
+    max_grad_norm: float = 40.0
+    """gradients are clipped to this norm"""
+    hidden_size: int = 256
+    """units of the fully connected layer and of the LSTM"""
+
+    eval_episodes: int = 20
+    """episodes of the closing evaluation; 0 skips it"""
+    capture_video: bool = False
+    """save the first evaluation episode in the run folder"""
+    eval: str | None = None
+    """evaluate the agent in this run folder, without training"""
+    resume: str | None = None
+    """go on with the run in this folder, with its saved settings; the replay fills anew"""
+    run_dir: str | None = None
+    """where to write the run; by default runs/{env}__{exp_name}__{seed}__{time}"""
+    exp_name: str = "unreal_a3c"
+    """the experiment's name"""
+    checkpoint_seconds: float = 60
+    """time between checkpoints"""
+    track: bool = False
+    """mirror TensorBoard to Weights & Biases"""
+    device: str = "auto"
+    """auto or cpu: A3C's workers share their weights in the host's memory"""
+    accelerate: bool = True
+    """bf16 in the wide layers, where the CPU has it; switch off to debug in plain fp32"""
+
+    @property
+    def replay_size(self) -> int:
+        """Plain A3C keeps only the rollout."""
+        return self.buffer_size if self.lambda_pc or self.lambda_rp or self.lambda_vr else self.num_steps + 1
+
+
+SIDE, REPEAT = 84, 4  # pixels of a frame; simulator steps of an action
+
+
+# --------------------------------------------------- Environments ---------------------------------------------------
+
+
+class Outcome(NamedTuple):
+    frame: np.ndarray  # [84, 84, 3], uint8
+    score: float = 0.0  # the environment's own reward, which we report
+    reward: float = 0.0  # the reward that we train on, once clipped to [-1, 1]
+    terminated: bool = False
+    truncated: bool = False  # by a time limit, which is not a terminal
+
+
+def shrink(image: np.ndarray) -> np.ndarray:
+    return cv2.resize(image, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+
+
+class Doom:
+    """A ViZDoom scenario, with one action for each button.
+
+    The score has the scenario's living reward, which would make every step a rewarding one. We train on
+    events instead: its other rewards, -1 for dying and, in health gathering, +1 for a medkit.
+    """
+
+    def __init__(self, scenario: str) -> None:
+        import vizdoom
+
+        configs = {path.stem: path for path in Path(vizdoom.scenarios_path).glob("*.cfg")}
+        scenario = find_name(scenario, configs, "doom/")
+        check(not scenario.startswith(("cig", "multi")), f"--env doom/{scenario} needs several players")
+        check(scenario not in ("doom", "doom2", "oblige"), f"--env doom/{scenario} needs maps that ViZDoom lacks")
+        self.name, self.game = f"doom/{scenario}", (game := vizdoom.DoomGame())
+        game.load_config(str(configs[scenario]))
+        if scenario == "freedoom1":  # its file names no map, and the engine would wait for the default one for ever
+            game.set_doom_map("E1M1")
+        self.time_limit = game.get_episode_timeout() or math.inf
+        buttons = [button for button in game.get_available_buttons() if vizdoom.is_binary_button(button)]
+        game.set_config({
+            "episode_timeout": 0,  # we keep the time, since the engine's own timeout withholds the last frame
+            "available_buttons": buttons, "available_game_variables": [vizdoom.HEALTH],
+            "screen_resolution": vizdoom.RES_160X120, "screen_format": vizdoom.RGB24, "window_visible": False,
+            "audio_buffer_enabled": False, "automap_buffer_enabled": False, "doom_config_path": os.devnull,
+        })  # fmt: skip
+        self.num_actions, self.medkits = len(buttons), scenario.startswith("health_gathering")
+
+    def reset(self, seed: int) -> np.ndarray:
+        if not self.game.is_running():
+            with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # the engine litters its working folder
+                self.game.init()
+        self.game.set_seed(seed)
+        self.game.new_episode()
+        self.time_left = self.time_limit
+        self.look()
+        return self.frame
+
+    def look(self) -> None:
+        if state := self.game.get_state():  # a terminal has no picture, so the last one stays
+            self.frame, self.health = shrink(state.screen_buffer), state.game_variables[0]
+
+    def step(self, action: int) -> Outcome:
+        game, health, tics = self.game, self.health, int(min(REPEAT, self.time_left))
+        score = game.make_action([button == action for button in range(self.num_actions)], tics)
+        self.time_left -= tics
+        self.look()
+        event = round(score - tics * game.get_living_reward(), 2)  # rounded, since a last action may be cut short
+        reward = -1.0 if game.is_player_dead() else event + (self.medkits and self.health > health)
+        return Outcome(self.frame, score, reward, game.is_episode_finished(), truncated=self.time_left == 0)
+
+    def close(self) -> None:
+        self.game.close()
+
+
+class Gymnasium:
+    """Atari, with Gymnasium's preprocessing but in colour, or any other environment of images and discrete actions."""
+
+    def __init__(self, name: str) -> None:
+        import ale_py
+
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        self.name = name if ":" in name else find_name(name, gym.registry)  # `module:Id` registers itself
+        self.atari = self.name in gym.registry and "ale_py" in str(gym.spec(self.name).entry_point)
+        try:
+            env = gym.make(self.name, frameskip=1) if self.atari else gym.make(self.name)
+        except (gym.error.Error, ImportError) as error:
+            fail(f"--env {name}: {error}")
+        self.env = gym.wrappers.AtariPreprocessing(env, grayscale_obs=False) if self.atari else env
+        images, actions = self.env.observation_space, self.env.action_space
+        if not isinstance(actions, gym.spaces.Discrete):
+            fail(f"--env {name} must have discrete actions, not {actions}")
+        if not (isinstance(images, gym.spaces.Box) and len(images.shape) in (2, 3) and images.is_bounded()):
+            fail(f"--env {name} must have image observations, not {type(images).__name__} of shape {images.shape}")
+        self.channel_axis = int(np.argmin(shape := np.atleast_3d(images.low).shape))
+        check(shape[self.channel_axis] in (1, 3, 4), f"--env {name}: {images.shape} is not a gray or colour image")
+        self.num_actions, self.first_action = int(actions.n), int(actions.start)
+        self.low, self.high = float(images.low.min()), float(images.high.max())
+
+    def picture(self, image: np.ndarray) -> np.ndarray:
+        if image.dtype != np.uint8:
+            image = np.uint8((image - self.low) * (255 / (self.high - self.low)))  # type: ignore[assignment]
+        image = np.moveaxis(np.atleast_3d(image), self.channel_axis, 2)
+        return shrink(image.repeat(3, axis=2) if image.shape[2] == 1 else image[..., :3])
+
+    def reset(self, seed: int) -> np.ndarray:
+        return self.picture(self.env.reset(seed=seed)[0])
+
+    def step(self, action: int) -> Outcome:
+        image, reward, terminated, truncated, _ = self.env.step(self.first_action + action)
+        return Outcome(self.picture(image), float(reward), float(reward), bool(terminated), bool(truncated))
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class Control:
+    """A dm_control task from pixels, with each actuator at its minimum, zero or maximum."""
+
+    def __init__(self, name: str) -> None:
+        require_opengl()
+        from dm_control import mujoco, suite
+
+        task = find_name(name, map("-".join, suite.ALL_TASKS), "dm_control/")
+        self.name, self.sim = f"dm_control/{task}", suite.load(*task.split("-"))
+        bounds = self.sim.action_spec()
+        check(not task.startswith("lqr"), f"--env {self.name} has unbounded actions and no time limit")
+        check(bounds.shape[0] <= 3, f"--env {self.name} has {bounds.shape[0]} actuators; the limit is 3")
+        levels = [(low, 0.0, high) for low, high in zip(bounds.minimum, bounds.maximum, strict=True)]
+        self.controls = np.array(list(itertools.product(*levels)))
+        self.num_actions = len(self.controls)
+        canvas = self.sim.physics.model.vis.global_
+        canvas.offwidth = canvas.offheight = SIDE  # the same pixels, with less to clear
+        self.camera = mujoco.Camera(self.sim.physics, SIDE, SIDE, camera_id=0)
+
+    def reset(self, seed: int) -> np.ndarray:
+        self.sim.task.random.seed(seed)
+        self.sim.reset()
+        return self.camera.render().copy()
+
+    def step(self, action: int) -> Outcome:
+        timesteps = [self.sim.step(self.controls[action]) for _ in range(REPEAT)]  # 4 divides an episode's 1,000
+        score = float(sum(timestep.reward for timestep in timesteps))
+        return Outcome(self.camera.render().copy(), score, score / REPEAT, truncated=timesteps[-1].last())
+
+    def close(self) -> None:
+        self.sim.physics.free()
+
+
+class Lab:
+    """A level of DeepMind Lab, with the usual nine actions. Lab does not tell a time limit from a terminal."""
+
+    MOVES = (  # turn, strafe, advance, fire
+        (0, 0, 1, 0), (0, 0, -1, 0), (0, -1, 0, 0), (0, 1, 0, 0), (-20, 0, 0, 0), (20, 0, 0, 0),
+        (-20, 0, 1, 0), (20, 0, 1, 0), (0, 0, 0, 1),
+    )  # fmt: skip
+
+    def __init__(self, level: str) -> None:
+        self.name, self.num_actions = f"dmlab/{level}", len(self.MOVES)
+        check(find_spec("deepmind_lab"), f"--env {self.name} needs deepmind_lab, which must be built from source")
+        import deepmind_lab
+
+        config = {"width": str(SIDE), "height": str(SIDE), "fps": "60"}
+        try:
+            self.lab = deepmind_lab.Lab(level, ["RGB_INTERLEAVED"], config=config)
+        except (RuntimeError, ValueError) as error:
+            fail(f"--env {self.name}: {error}")
+
+    def reset(self, seed: int) -> np.ndarray:
+        self.lab.reset(seed=seed)
+        self.frame: np.ndarray = self.lab.observations()["RGB_INTERLEAVED"]
+        return self.frame
+
+    def step(self, action: int) -> Outcome:
+        turn, strafe, advance, fire = self.MOVES[action]
+        reward = self.lab.step(np.array([turn, 0, strafe, advance, fire, 0, 0], np.intc), num_steps=REPEAT)
+        if self.lab.is_running():  # a terminal has no picture, so the last one stays
+            self.frame = self.lab.observations()["RGB_INTERLEAVED"]
+        return Outcome(self.frame, reward, reward, terminated=not self.lab.is_running())
+
+    def close(self) -> None:
+        self.lab.close()
+
+
+Env = Doom | Gymnasium | Control | Lab
+
+
+def make_env(name: str) -> Env:
+    families: dict[str, Callable[[str], Env]] = {"doom": Doom, "dm_control": Control, "dmlab": Lab}
+    family, _, rest = name.strip().partition("/")
+    return families[family.lower()](rest) if family.lower() in families else Gymnasium(name)
+
+
+# ------------------------------------------------------ Replay ------------------------------------------------------
+
+
+class Steps(NamedTuple):
+    """Frames, each with what led to it. An episode's last frame has a row too, and the next episode's first follows."""
+
+    frame: Tensor  # [T+1, B, H, W, 3], uint8
+    action: Tensor  # [T+1, B], the action before the frame
+    reward: Tensor  # [T+1, B], what that action earned
+    terminal: Tensor  # [T+1, B], the episode ended here, and not by a time limit
+    age: Tensor  # [T+1, B], steps since the episode began; at 0 no action or reward came before
+    state: Tensor  # [T+1, B, 2, hidden], the LSTM's h and c before it saw the frame
+
+    def at(self, index: Any) -> "Steps":
+        return Steps(*(field[index] for field in self))
+
+
+class Replay:
+    """The last frames of each of a worker's environments, in a ring. Its newest rows are A3C's rollout."""
+
+    def __init__(self, size: int, num_envs: int) -> None:
+        self.size, self.num_envs, self.rows = size, num_envs, 0
+
+    def add(self, now: Steps) -> None:
+        """Store one row, [1, B]."""
+        if self.rows == 0:
+            self.ring = Steps(*(field.new_empty(self.size, *field.shape[1:]) for field in now))
+        for column, field in zip(self.ring, now, strict=True):
+            column[self.rows % self.size] = field[0]
+        self.rows += 1
+
+    def sequences(self, start: Tensor, env: Tensor, length: int) -> Steps:
+        """`length` rows from each `start` [B] of each `env` [B]."""
+        cells = (start + torch.arange(length)[:, None]) % self.size * self.num_envs + env  # [length, B]
+        return Steps(*(c.flatten(0, 1).index_select(0, cells.flatten()).unflatten(0, cells.shape) for c in self.ring))
+
+    def rollout_and_sample(self, length: int, sample: bool) -> Steps:
+        """Each environment's newest sequence and, beside those, one drawn from each without skew."""
+        env, newest = torch.arange(self.num_envs), self.rows - length
+        starts = [torch.full_like(env, newest)]
+        if sample:
+            starts.append(torch.randint_like(env, max(0, self.rows - self.size), newest + 1))
+        return self.sequences(torch.cat(starts), env.repeat(len(starts)), length)
+
+    def sample_skewed(self) -> tuple[Tensor, Tensor] | None:
+        """Three frames of one episode [3, B, H, W, 3] and the reward that follows the last [B], not 0 half the time."""
+        first = max(0, self.rows - self.size)
+        after = torch.arange(first + 3, self.rows) % self.size
+        whole, rewarding = self.ring.age[after] >= 3, self.ring.reward[after] != 0
+        pools = [pool for pool in ((whole & rewarding).nonzero(), (whole & ~rewarding).nonzero()) if len(pool)]
+        if not pools:
+            return None
+        turn = int(torch.randint(2, ()))  # the pools take turns; either may begin, in case B is odd
+        chosen = (pools[(turn + i) % len(pools)] for i in range(self.num_envs))
+        offset, env = torch.stack([pool[torch.randint(len(pool), ())] for pool in chosen]).T
+        window = self.sequences(first + offset, env, length=4)
+        return window.frame[:3], window.reward[3]
+
+
+# ----------------------------------------------------- Networks -----------------------------------------------------
+
+
+class Trunk(nn.Sequential):
+    """Wide layers, which `accelerate` may hold in bf16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(next(self.parameters()).dtype))
+
+
+class CNN(nn.Module):
+    """uint8 frames [..., 84, 84, 3] -> features [..., 32, 9, 9]."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.convs = Trunk(nn.Conv2d(3, 16, 8, stride=4), nn.ReLU(True), nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(True))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        pixels = frames.flatten(0, -4).permute(0, 3, 1, 2).to(next(self.parameters()).dtype).div_(255)
+        return self.convs(pixels).unflatten(0, frames.shape[:-3])
+
+
+class Agent(nn.Module):
+    """CNN, LSTM, policy and value, and a head for each auxiliary task that is switched on."""
+
+    def __init__(self, args: Args, num_actions: int) -> None:
+        super().__init__()
+        hidden, features = args.hidden_size, 32 * 9 * 9
+        self.num_actions = num_actions
+        self.cnn = CNN()
+        self.linear = Trunk(nn.Linear(features, hidden), nn.ReLU())
+        self.lstm = nn.LSTMCell(hidden + num_actions + 1, hidden)
+        self.policy, self.value = nn.Linear(hidden, num_actions), nn.Linear(hidden, 1)
+        if args.lambda_rp:
+            self.reward_head = Trunk(nn.Linear(3 * features, hidden // 2), nn.ReLU(), nn.Linear(hidden // 2, 3))
+        if args.lambda_pc:
+            decoder: list[nn.Module] = [nn.ConvTranspose2d(32, 1 + num_actions, 4, stride=2)]  # V and A of 20x20 cells
+            if args.control == "feature":  # V and A of each of the CNN's 32x9x9 units
+                decoder = [nn.Conv2d(32, (1 + num_actions) * 32, 1), nn.Unflatten(1, (1 + num_actions, 32))]
+            if args.control == "reconstruction":  # the CNN, mirrored
+                decoder = [nn.ConvTranspose2d(32, 16, 4, stride=2), nn.ReLU(), nn.ConvTranspose2d(16, 3, 8, stride=4)]
+            self.control_head = Trunk(nn.Linear(hidden, features), nn.ReLU(), nn.Unflatten(1, (32, 9, 9)), *decoder)
+
+    def forward(self, steps: Steps) -> tuple[Tensor, Tensor]:
+        """The LSTM's outputs [T+1, B, hidden], from the first row's state, and its state after the last row."""
+        ongoing = (steps.age > 0)[..., None]  # an episode begins with no memory and no last action
+        seen = self.linear(self.cnn(steps.frame).flatten(2)).float()
+        inputs = torch.cat([seen, F.one_hot(steps.action, self.num_actions) * ongoing, steps.reward[..., None]], dim=2)
+        (h, c), outputs = steps.state[0].unbind(1), []
+        for x, keep in zip(inputs, ongoing, strict=True):
+            h, c = self.lstm(x, (h * keep, c * keep))
+            outputs.append(h)
+        return torch.stack(outputs), torch.stack([h, c], dim=1)
+
+    @torch.no_grad()
+    def act(self, now: Steps) -> tuple[Tensor, Tensor]:
+        """Sample the base policy on one row, [1, B]. Returns the actions [B] and the LSTM's next state."""
+        outputs, state = self(now)
+        logits = self.policy(outputs[0])
+        check(logits.isfinite().all(), "the agent diverged: its policy is not finite")
+        return logits.softmax(1).multinomial(1)[:, 0], state
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        return self.control_head(outputs.flatten(0, 1)).float().unflatten(0, outputs.shape[:2])
+
+    def predict_reward(self, frames: Tensor) -> Tensor:
+        """[3, B, H, W, 3] -> logits [B, 3], through the CNN alone."""
+        return self.reward_head(self.cnn(frames).transpose(0, 1).flatten(1)).float()
+
+
+def dueling(maps: Tensor) -> Tensor:
+    """Q = V + A - mean A over the actions (Wang et al.). [T+1, B, 1 + A, ...] -> [T+1, B, A, ...]"""
+    value, advantage = maps[:, :, :1], maps[:, :, 1:]
+    return advantage + (value - advantage.mean(2, keepdim=True))
+
+
+# ---------------------------------------------- Losses, and the update ----------------------------------------------
+# As in the paper's single-environment workers, a sequence's loss is summed over time; we average over sequences.
+# `real` [T, B] is false on the step from an episode's last frame to the next one's first, which no action caused.
+
+
+@torch.no_grad()
+def n_step_returns(rewards: Tensor, discounts: Tensor, values: Tensor, real: Tensor) -> Tensor:
+    """R_t = Σ_i γ^i r_{t+i} + γ^k V(s_{t+k}), as far as the sequence or the episode goes.
+
+    rewards [T, B, ...]; discounts [T, B, ...], 0 into a terminal; values [T+1, B, ...]. Returns [T, B, ...].
+    """
+    returns = values.clone()
+    for t in reversed(range(len(rewards))):
+        returns[t] = torch.where(real[t], rewards[t] + discounts[t] * returns[t + 1], values[t])
+    return returns[:-1]
+
+
+def squared_error(predicted: Tensor, target: Tensor, real: Tensor) -> Tensor:
+    """½ Σ (target - predicted)², over time and any further axes. [T, B, ...]"""
+    return 0.5 * ((target.detach() - predicted).square() * real).sum() / predicted.shape[1]
+
+
+def value_loss(values: Tensor, returns: Tensor, real: Tensor) -> Tensor:
+    """A3C's value loss on a rollout, and L_VR on a replayed sequence. All [T, B]."""
+    return squared_error(values, returns, real)
+
+
+def policy_loss(logits: Tensor, actions: Tensor, advantages: Tensor, real: Tensor, ent_coef: float) -> Tensor:
+    """-log π(a_t | s_t) (R_t - V(s_t)), less an entropy bonus. logits [T, B, A]; the others [T, B]."""
+    policy = torch.distributions.Categorical(logits=logits, validate_args=False)
+    return -((policy.log_prob(actions) * advantages.detach() + ent_coef * policy.entropy()) * real).sum(0).mean()
+
+
+def pixel_change(frames: Tensor, cell: int = 4) -> Tensor:
+    """Pixel control's rewards. [T+1, B, H, W, C] -> [T, B, H / cell, W / cell]
+
+    The slides say "absolute change in average intensity"; like the public code, we average the absolute change.
+    """
+    change = frames[1:].maximum(frames[:-1]) - frames[1:].minimum(frames[:-1])  # |difference|, safe in uint8
+    strips = change.unflatten(2, (-1, cell)).flatten(4).float().mean(3)  # [T, B, H / cell, W * C]
+    return strips.unflatten(3, (-1, cell * frames.shape[4])).mean(4)
+
+
+def control_loss(q: Tensor, actions: Tensor, rewards: Tensor, discounts: Tensor, real: Tensor) -> Tensor:
+    """Σ_c L_Q^(c): n-step Q-learning in every cell c.
+
+    q [T+1, B, A, cells...]; rewards [T, B, cells...]; actions, discounts and real [T, B].
+    """
+    actions, discounts, real = (x.view(*x.shape, *[1] * (rewards.ndim - 2)) for x in (actions, discounts, real))
+    taken = q[:-1].gather(2, actions.expand_as(rewards).unsqueeze(2)).squeeze(2)
+    return squared_error(taken, n_step_returns(rewards, discounts, q.detach().amax(2), real), real)
+
+
+def reconstruction_loss(predicted: Tensor, frames: Tensor) -> Tensor:
+    """The slides' ablation: regress the input itself. predicted [T+1, B, 3, H, W]; frames uint8 [T+1, B, H, W, 3]."""
+    return squared_error(predicted, frames.movedim(4, 2) / 255, real=torch.tensor(True))
+
+
+def reward_prediction_loss(logits: Tensor, rewards: Tensor) -> Tensor:
+    """L_RP: is the next reward negative, zero or positive? logits [B, 3]; rewards [B]."""
+    return F.cross_entropy(logits, rewards.sign().long() + 1)
+
+
+def control_task(agent: Agent, target_cnn: CNN, outputs: Tensor, steps: Steps, args: Args) -> Tensor:
+    """Pixel control or an alternative, scaled to pixel control's 400 outputs so that one λ suits all."""
+    maps = agent.decode(outputs)
+    if args.control == "reconstruction":
+        return reconstruction_loss(maps, steps.frame) * 400 / maps[0, 0].numel()
+    if args.control == "feature":  # each unit's reward is its own activation
+        rewards = target_cnn(steps.frame[1:]).float()
+    else:
+        rewards = pixel_change(steps.frame[:, :, 2:-2, 2:-2]) / 255
+    gamma = 0.0 if args.control == "change" else args.control_gamma  # with no future, control is mere prediction
+    loss = control_loss(dueling(maps), steps.action[1:], rewards, gamma * ~steps.terminal[1:], steps.age[1:] > 0)
+    return loss * 400 / rewards[0, 0].numel()
+
+
+def compute_losses(agent: Agent, target_cnn: CNN, replay: Replay, args: Args) -> dict[str, Tensor]:
+    """The terms of L_UNREAL, each with its weight. The rollout and the replayed sequences share one pass."""
+    steps = replay.rollout_and_sample(args.num_steps + 1, sample=bool(args.lambda_pc or args.lambda_vr))
+    fresh, replayed = np.s_[:, : args.num_envs], np.s_[:, args.num_envs :]
+    outputs, _ = agent(steps)
+    values, real = agent.value(outputs).squeeze(2), steps.age[1:] > 0
+    returns = n_step_returns(steps.reward[1:], args.gamma * ~steps.terminal[1:], values, real)
+    values = values[:-1]
+
+    logits, advantages = agent.policy(outputs[:-1][fresh]), (returns - values)[fresh]
+    losses = {
+        "policy": policy_loss(logits, steps.action[1:][fresh], advantages, real[fresh], args.ent_coef),
+        "value": args.vf_coef * value_loss(values[fresh], returns[fresh], real[fresh]),
+    }
+    if args.lambda_vr:
+        losses["value_replay"] = args.lambda_vr * value_loss(values[replayed], returns[replayed], real[replayed])
+    if args.lambda_pc:
+        losses["control"] = args.lambda_pc * control_task(
+            agent, target_cnn, outputs[replayed], steps.at(replayed), args
+        )
+    if args.lambda_rp and (sample := replay.sample_skewed()):
+        frames, rewards = sample
+        losses["reward_prediction"] = args.lambda_rp * reward_prediction_loss(agent.predict_reward(frames), rewards)
+    return losses
+
+
+class Shared:
+    """The weights and the optimiser's statistics as flat vectors, which all workers read and write without locks."""
+
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.args, self.num_actions = args, agent.num_actions
+        self.weights = nn.utils.parameters_to_vector(agent.parameters()).detach().share_memory_()
+        self.mean = torch.zeros_like(self.weights).share_memory_()
+        self.square = torch.full_like(self.weights, float(args.optimizer == "rmsprop")).share_memory_()
+        self.updates = torch.zeros(()).share_memory_()
+        self.steps = torch.zeros(args.workers, dtype=torch.long).share_memory_()  # each worker counts its own
+
+    def pull(self) -> tuple[Tensor, int]:
+        """The weights, and the agent steps taken so far."""
+        return self.weights, int(self.steps.sum())
+
+    def push(self, rank: int, gradient: Tensor, steps: int) -> None:
+        """Descend along a worker's gradient, which it took from `steps` agent steps."""
+        rate = self.args.learning_rate * max(0, 1 - int(self.steps.sum()) / self.args.total_timesteps)
+        if self.args.optimizer == "adam":
+            adam(
+                [self.weights], [gradient], [self.mean], [self.square], [], [self.updates], fused=True,
+                lr=rate, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+            )  # fmt: skip
+        else:  # unlike torch's RMSprop, TensorFlow's starts `square` at 1 and puts ε under the root
+            self.square.lerp_(gradient.square(), 1 - 0.99)
+            self.weights.addcdiv_(gradient, (self.square + 0.1).sqrt(), value=-rate)
+        self.steps[rank] += steps
+
+
+# ------------------------------------------------------ Workers ------------------------------------------------------
+
+
+class Actor:
+    """Environments that step together. `now` is their newest row, and `scores` gathers their finished episodes."""
+
+    def __init__(self, envs: list[Env], hidden_size: int, seed: list[int]) -> None:
+        self.envs, self.seeds = envs, np.random.default_rng(seed)
+        torch.manual_seed(self.next_seed())
+        self.totals, self.ages = [0.0] * len(envs), [0] * len(envs)
+        self.episodes: list[tuple[float, int]] = []  # score and length
+        self.outcomes = [Outcome(env.reset(self.next_seed())) for env in envs]
+        self.observe(torch.zeros(len(envs), dtype=torch.long), torch.zeros(len(envs), 2, hidden_size))
+
+    def next_seed(self) -> int:
+        return int(self.seeds.integers(2**31))
+
+    def step(self, agent: Agent) -> Steps:
+        actions, state = agent.act(self.now)
+        for i, (env, action) in enumerate(zip(self.envs, actions.tolist(), strict=True)):
+            if self.outcomes[i].terminated or self.outcomes[i].truncated:
+                self.outcomes[i], self.totals[i], self.ages[i] = Outcome(env.reset(self.next_seed())), 0.0, 0
+                continue
+            self.outcomes[i] = outcome = env.step(action)
+            self.totals[i] += outcome.score
+            self.ages[i] += 1
+            if outcome.terminated or outcome.truncated:
+                self.episodes.append((self.totals[i], self.ages[i]))
+        return self.observe(actions, state)
+
+    def observe(self, actions: Tensor, state: Tensor) -> Steps:
+        frames, _, rewards, terminals, _ = (torch.from_numpy(np.array(x)) for x in zip(*self.outcomes, strict=True))
+        row = frames, actions, rewards.float().clamp(-1, 1), terminals, torch.tensor(self.ages), state
+        self.now = Steps(*(field[None] for field in row))
+        return self.now
+
+
+class Report(NamedTuple):
+    steps: int
+    episodes: list[tuple[float, int]]
+    losses: dict[str, float]
+
+
+def learn(rank: int, args: Args, shared: Shared) -> Iterator[Report]:
+    """One A3C worker: copy the shared weights, act for T steps, send back the gradient of L_UNREAL."""
+    agent = accelerate(Agent(args, shared.num_actions), args)
+    replay, target_period = Replay(args.replay_size, args.num_envs), None
+    weights, step = shared.pull()
+    with ExitStack() as stack:
+        envs = [stack.enter_context(closing(make_env(args.env))) for _ in range(args.num_envs)]
+        actor = Actor(envs, args.hidden_size, seed=[args.seed, 0, rank, step])
+        replay.add(actor.now)
+        while step < args.total_timesteps:
+            load_weights(agent, weights)
+            if target_period != (target_period := step // args.target_frequency):
+                target_cnn = copy.deepcopy(agent.cnn).requires_grad_(False)
+            steps, actor.episodes = 0, []
+            for _ in range(args.num_steps):
+                replay.add(actor.step(agent))
+                steps += int(actor.now.age.count_nonzero())
+
+            losses = compute_losses(agent, target_cnn, replay, args)
+            gradient = flat_gradient(torch.stack(list(losses.values())).sum(), agent)
+            norm = float(gradient.norm())
+            values = {name: loss.item() for name, loss in losses.items()}
+            check(math.isfinite(norm + sum(values.values())), f"training diverged: a loss is not finite, {values}")
+            shared.push(rank, gradient.mul_(args.max_grad_norm / max(norm, args.max_grad_norm)), steps)
+            yield Report(steps, actor.episodes, values)
+            weights, step = shared.pull()
+
+
+def play(rank: int, args: Args, folder: Path) -> Iterator[tuple[int, float] | None]:
+    """One worker's share of the evaluation: the number and the score of each episode, under the base policy."""
+    agent = load_agent(load_checkpoint(folder))
+    with closing(make_env(args.env)) as env:
+        for episode in range(rank, args.eval_episodes, args.workers):
+            actor = Actor([env], args.hidden_size, seed=[args.seed, 1, episode])
+            frames = [actor.outcomes[0].frame]
+            while not actor.episodes:
+                actor.step(agent)
+                if args.capture_video and episode == 0:
+                    frames.append(actor.outcomes[0].frame)
+                if actor.ages[0] % 100 == 0:
+                    yield None  # a worker that speaks finds out whether its parent is gone
+            if args.capture_video and episode == 0:
+                write_clip(folder / "videos" / "train.mp4", frames)
+            yield episode, actor.episodes[0][0]
+
+
+def load_weights(agent: Agent, weights: Tensor) -> None:
+    parameters = list(agent.parameters())
+    for parameter, chunk in zip(parameters, weights.split([p.numel() for p in parameters]), strict=True):
+        parameter.data.copy_(chunk.view_as(parameter))
+
+
+def flat_gradient(loss: Tensor, agent: Agent) -> Tensor:
+    gradients = torch.autograd.grad(loss, list(agent.parameters()), materialize_grads=True)
+    return torch.cat([gradient.flatten().float() for gradient in gradients])
+
+
+def precision(args: Args) -> torch.dtype:
+    return torch.bfloat16 if args.accelerate and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def accelerate(agent: Agent, args: Args) -> Agent:
+    """Hold a worker's copy of the trunks in bf16. The shared weights, the LSTM and the losses stay fp32."""
+    for trunk in agent.modules():
+        if isinstance(trunk, Trunk):
+            trunk.to(precision(args))
+    if args.accelerate and sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1), mallopt(mmap_max, 0)
+    return agent
+
+
+def train(args: Args, shared: Shared, run: "Run") -> None:
+    _, step = shared.pull()
+    with deferred_signals() as stop, progress_bar(step, args.total_timesteps) as bar:
+        with closing(in_workers(learn, args, shared, stop)) as reports:
+            for report in reports:
+                step += report.steps
+                run.log(step, report, bar)
+                if time.monotonic() - run.saved_at > args.checkpoint_seconds:
+                    run.save()
+        run.save()
+
+
+def evaluate(args: Args, folder: Path) -> None:
+    args, scores = replace(args, workers=min(args.workers, args.eval_episodes)), {}
+    with deferred_signals() as stop, progress_bar(0, args.eval_episodes, "episode") as bar:
+        for episode, score in filter(None, in_workers(play, args, folder, stop)):
+            scores[episode] = score
+            bar.update()
+    returns = [scores[episode] for episode in sorted(scores)]
+    modes = {"train": {"mean": np.mean(returns), "std": np.std(returns), "returns": returns}} if returns else {}
+    write_results(folder, load_checkpoint(folder), modes)
+
+
+# -------------------------------- Plumbing: processes, files, messages, command line --------------------------------
+
+FORMAT = {"script": "unreal_a3c", "format_version": 1}
+# These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
+FREE_FLAGS = "eval resume run_dir eval_episodes capture_video checkpoint_seconds track device workers".split()
+
+
+def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: list[int]) -> Generator[Any, None, None]:
+    """Run `job(rank, args, data)` in each worker process, and yield all that they yield until `stop` fills."""
+    context, workers = torch.multiprocessing.get_context("spawn"), {}
+    try:
+        for rank in range(args.workers):
+            ours, theirs = context.Pipe(duplex=False)
+            workers[ours] = context.Process(target=serve, args=(theirs, job, rank, args, data), name=f"worker {rank}")
+            workers[ours].start()
+            theirs.close()
+        running = list(workers)
+        while running and not stop:
+            for pipe in multiprocessing.connection.wait(running, timeout=0.2):
+                worker = workers[pipe]  # type: ignore[index]
+                try:
+                    message = pipe.recv()  # type: ignore[union-attr]
+                except EOFError:
+                    running.remove(pipe)  # type: ignore[arg-type]
+                    worker.join()
+                    check(stop or worker.exitcode == 0, f"{worker.name} died with exit code {worker.exitcode}")
+                else:
+                    if isinstance(message, SystemExit):
+                        check(stop, f"{worker.name} failed: {message.code}")
+                    else:
+                        yield message
+    finally:
+        for pipe in workers:
+            pipe.close()  # a worker's next message fails, and it closes its environments
+        for worker in workers.values():
+            if worker.pid:
+                worker.join(5)
+                with suppress(ProcessLookupError):
+                    os.killpg(worker.pid, signal.SIGKILL)  # whatever is left of it, engines included
+                worker.kill()
+
+
+def serve(pipe: multiprocessing.connection.Connection, job: Callable[..., Any], *inputs: Any) -> None:
+    """The life of a worker process. When its parent ends, even by SIGKILL, the pipe breaks and it ends too."""
+    os.setsid()  # a group of its own, with its engines, which Ctrl-C reaches only through the parent
+    torch.set_num_threads(1)
+    cv2.setNumThreads(1)
+    with suppress(BrokenPipeError):
+        try:
+            with closing(job(*inputs)) as messages:
+                for message in messages:
+                    pipe.send(message)
+        except SystemExit as error:
+            pipe.send(SystemExit(str(error).removeprefix("error: ")))
+        except Exception:
+            pipe.send(SystemExit(traceback.format_exc()))
+
+
+class Run:
+    """What a run writes while it trains: TensorBoard and `checkpoint.pt`."""
+
+    def __init__(self, args: Args, folder: Path, shared: Shared, machine: dict[str, Any], saved: Any) -> None:
+        self.args, self.folder, self.shared, self.machine = args, folder, shared, machine
+        self.curve: list[tuple[int, float]] = saved["curve"] if saved else []  # step, and the scores that ended there
+        self.started = time.monotonic() - (saved["seconds"] if saved else 0)
+        if saved:
+            for name, tensor in saved["optimizer"].items():
+                getattr(shared, name).copy_(tensor)
+            shared.steps[0] = saved["step"]
+        self.reports = 0
+        self.save()
+        self.writer = open_tensorboard(args, folder, shared.pull()[1])
+
+    def log(self, step: int, report: Report, bar: tqdm) -> None:
+        if report.episodes:
+            score, length = np.mean(report.episodes, axis=0).tolist()
+            self.curve.append((step, score))
+            bar.set_postfix_str(f"return {np.mean([score for _, score in self.curve[-20:]]):.4g}", refresh=False)
+            self.writer.add_scalar("charts/episodic_return", score, step)
+            self.writer.add_scalar("charts/episodic_length", length, step)
+        if self.reports % 20 == 0:
+            self.writer.add_scalar("charts/SPS", step / (time.monotonic() - self.started), step)
+            for name, loss in report.losses.items():
+                self.writer.add_scalar(f"losses/{name}_loss", loss, step)
+        self.writer.flush()
+        self.reports += 1
+        bar.update(min(step, self.args.total_timesteps) - bar.n)
+
+    def save(self) -> None:
+        (weights, step), agent = self.shared.pull(), Agent(self.args, self.shared.num_actions)
+        load_weights(agent, weights)
+        check(all(p.isfinite().all() for p in agent.parameters()), "training diverged: a weight is not finite")
+        checkpoint = FORMAT | {
+            "args": asdict(self.args),
+            "agent": agent.state_dict(),
+            "num_actions": agent.num_actions,
+            "optimizer": {name: getattr(self.shared, name).clone() for name in ("mean", "square", "updates")},
+            "step": step,
+            "sim_steps": step * self.machine["action_repeat"],
+            "seconds": time.monotonic() - self.started,
+            "curve": self.curve,
+            "machine": self.machine,
+        }
+        save_tensors(self.folder / "checkpoint.pt", checkpoint)
+        self.saved_at = time.monotonic()
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+def load_agent(saved: dict[str, Any]) -> Agent:
+    agent = Agent(Args(**saved["args"]), saved["num_actions"])
+    agent.load_state_dict(saved["agent"])
+    return agent
+
+
+def find_name(name: str, names: Iterable[str], family: str = "") -> str:
+    """The known name that differs from `name` at most in case, in punctuation or, for dm_control, by a `-v0`."""
+    letters = partial(re.sub, r"[\W_]|v0$" if family == "dm_control/" else r"[\W_]", "")
+    known = {letters(known.lower()): known for known in names}
+    if (key := letters(name.lower())) not in known:
+        nearest = ", ".join(family + known[near] for near in difflib.get_close_matches(key, known, cutoff=0))
+        hint = "" if family else ". Other families begin with doom/, dm_control/ or dmlab/"
+        fail(f"--env {family}{name} is unknown. Nearest: {nearest}{hint}")
+    return known[key]
+
+
+def require_opengl() -> None:
+    """dm_control reads MUJOCO_GL on import, and by itself would ask for a display."""
+    if sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl" if ctypes.util.find_library("EGL") else "osmesa")
+    try:
+        from dm_control import mujoco
+
+        physics = mujoco.Physics.from_xml_string("<mujoco/>")
+        physics.render(8, 8)
+        physics.free()
+    except Exception as error:  # each back end has its own way to fail
+        fail(
+            f"no working OpenGL with MUJOCO_GL={os.getenv('MUJOCO_GL')} ({error}). "
+            "On Debian or Ubuntu: apt install libegl1 libopengl0 libgl1 libgl1-mesa-dri, and unset MUJOCO_GL"
+        )
+
+
+def fail(message: str) -> NoReturn:
+    raise SystemExit(f"error: {message}")
+
+
+def check(condition: Any, message: str) -> None:
+    if not condition:
+        fail(message)
+
+
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    path.parent.mkdir(exist_ok=True)
+    partial_file = path.with_suffix(".partial")
+    try:
+        with partial_file.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial_file.replace(path)
+    except OSError as error:
+        partial_file.unlink(missing_ok=True)
+        fail(f"cannot write {path}: {error.strerror}. The last checkpoint stands.")
+
+
+def save_tensors(path: Path, contents: Any) -> None:
+    torch.save(contents, buffer := io.BytesIO())
+    write_atomically(path, buffer.getbuffer())
+
+
+def load_tensors(path: Path) -> Any:
+    check(path.is_file(), f"{path} is missing")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # a torn file can fail in any of the unpickler's ways
+        fail(f"{path} is damaged, or is not a checkpoint of plain tensors")
+
+
+def load_checkpoint(folder: Path) -> dict[str, Any]:
+    saved = load_tensors(path := folder / "checkpoint.pt")
+    check(isinstance(saved, dict) and saved.get("script") == FORMAT["script"], f"{path} is not from this script")
+    found = saved["format_version"]
+    check(found <= FORMAT["format_version"], f"{path} has format version {found}: it needs a newer script")
+    return saved
+
+
+def write_results(folder: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
+    """Write `results.json`, keeping the modes that were scored earlier on the same weights, and print the table."""
+    path, settings = folder / "results.json", {k: v for k, v in saved["args"].items() if k not in FREE_FLAGS}
+    with suppress(FileNotFoundError, json.JSONDecodeError):
+        earlier = json.loads(path.read_bytes())
+        scores = earlier["eval"] | scores if earlier["step"] == saved["step"] else scores
+    results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "eval": scores, "settings": settings}
+    results |= {key: saved[key] for key in ("step", "sim_steps", "seconds", "machine", "curve")}
+    write_atomically(path, json.dumps(results).encode())
+    for mode, score in scores.items():
+        print(f"{mode:<12}{score['mean']:7.1f} ± {score['std']:5.1f}  over {len(score['returns'])} episodes")
+    print(f"Results of {saved['step']:,} steps are in {path}")
+
+
+def write_clip(path: Path, frames: list[np.ndarray], zoom: int = 4) -> None:
+    with av.open(buffer := io.BytesIO(), "w", format="mp4") as clip:
+        stream = clip.add_stream("h264", rate=25)
+        stream.height = stream.width = zoom * SIDE
+        for frame in frames:
+            clip.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+        clip.mux(stream.encode())
+    write_atomically(path, buffer.getbuffer())
+
+
+def open_tensorboard(args: Args, folder: Path, step: int) -> SummaryWriter:
+    if args.track:
+        import wandb
+
+        wandb.init(project="unreal", name=folder.name, config=asdict(args), sync_tensorboard=True)
+    writer = SummaryWriter(str(folder), purge_step=step + 1)  # hides what a killed run logged after its checkpoint
+    escape = partial(re.sub, r"[^\w ./+-]", lambda match: f"&#{ord(match[0])};")  # values stay text in Markdown
+    rows = (f"|{name}|{escape(str(value))}|" for name, value in asdict(args).items())
+    writer.add_text("hyperparameters", "|param|value|\n|-|-|\n" + "\n".join(rows), step)
+    return writer
+
+
+def progress_bar(done: int, total: int, unit: str = "step") -> tqdm:
+    """Redrawn in place on a terminal; a line every half minute in a log file."""
+    if sys.stderr.isatty():
+        return tqdm(initial=done, total=total, unit=unit, miniters=0, smoothing=0.02, disable=not total)
+    log = SimpleNamespace(write=lambda text: text.strip() and print(text.strip(), file=sys.stderr))
+    return tqdm(initial=done, total=total, unit=unit, miniters=0, file=log, mininterval=30, disable=not total)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collect SIGINT and SIGTERM, so that the block can stop at a clean point, and exit after it."""
+    caught: list[int] = []
+    handlers = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if caught:
+        print("Stopped. Go on with --resume and the run folder.", file=sys.stderr)
+        raise SystemExit(128 + caught[0])
+
+
+@contextmanager
+def claim(folder: Path, new: bool) -> Iterator[None]:
+    """Hold the run folder against other processes. The lock ends with this process, however that ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        fcntl.flock(lock := os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        fail(f"{folder} is in use by another process" if isinstance(error, BlockingIOError) else f"--run-dir: {error}")
+    try:
+        check(os.access(folder, os.W_OK), f"{folder} is not writable")
+        taken = new and any(any(folder.glob(name)) for name in ("checkpoint.pt", "results.json", "events.out.*"))
+        check(not taken, f"--run-dir {folder} already holds a run; go on with it by --resume, or name another")
+        yield
+    finally:
+        os.close(lock)
+
+
+def flag(name: str, args: Args) -> str:
+    return f"--{name.replace('_', '-')} {getattr(args, name)}"
+
+
+def check_resumable(args: Args, saved: dict[str, Any]) -> None:
+    for name, value in saved["args"].items():
+        fixed = name not in [*FREE_FLAGS, "total_timesteps"]
+        check(not fixed or getattr(args, name) == value, f"{flag(name, args)} contradicts the saved run's {value}")
+    check(args.total_timesteps >= saved["step"], f"{flag('total_timesteps', args)}: the run is at {saved['step']}")
+
+
+def check_settings(args: Args) -> None:
+    inf, tiny = math.inf, 1e-30
+    limits = {
+        "seed": (0, 2**32 - 1),
+        "gamma control_gamma": (0, 1),
+        "learning_rate": (tiny, 1),
+        "max_grad_norm checkpoint_seconds": (tiny, inf),
+        "lambda_pc lambda_rp lambda_vr ent_coef vf_coef eval_episodes": (0, inf),
+        "total_timesteps target_frequency buffer_size": (1, inf),
+        "workers num_envs num_steps": (1, 1024),
+        "hidden_size": (2, 8192),
+    }
+    for names, (low, high) in limits.items():
+        for name in names.split():
+            value = getattr(args, name)
+            allowed = (
+                f"{'above 0' if low == tiny else f'from {low}'} and {'finite' if high == inf else f'up to {high}'}"
+            )
+            check(low <= value <= high and value < inf, f"{flag(name, args)} must be {allowed}")
+    shortest = max(args.num_steps, 3 * bool(args.lambda_rp)) + 1
+    check(args.replay_size >= shortest, f"{flag('buffer_size', args)} must hold a sequence of {shortest} frames")
+    check(args.lambda_pc or args.control == "pixel", f"{flag('control', args)} contradicts --lambda-pc 0")
+    check(args.device in ("auto", "cpu"), f"{flag('device', args)} is not available: A3C's workers run on the CPU")
+    check(args.eval_episodes or not args.eval, "--eval contradicts --eval-episodes 0")
+    check(args.eval_episodes or not args.capture_video, "--capture-video contradicts --eval-episodes 0")
+    check(not args.track or find_spec("wandb"), "--track needs `pip install wandb`")
+    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    need = args.workers * (3e8 + args.num_envs * args.replay_size * (3 * SIDE**2 + 8 * args.hidden_size))
+    sizes = ", ".join(flag(name, args) for name in ("workers", "num_envs", "buffer_size"))
+    check(args.eval or need < room, f"{sizes} need {need / 1e9:,.1f} GB; this machine has {room / 1e9:.1f} GB")
+
+
+def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any] | None]:
+    """Flags go over the defaults, or over the saved run's settings."""
+    args = tyro.cli(Args, args=argv)
+    folders = [flag(name, args) for name in ("run_dir", "resume", "eval") if getattr(args, name) is not None]
+    check(len(folders) < 2, " contradicts ".join(folders))
+    if (source := args.resume if args.eval is None else args.eval) is None:
+        return args, None
+    saved = load_checkpoint(Path(source).expanduser())
+    base = replace(Args(**saved["args"]), run_dir=None, resume=None)
+    if args.eval:
+        episodes = base.eval_episodes or Args.eval_episodes
+        base = replace(base, eval_episodes=episodes, workers=Args.workers, capture_video=False, track=False)
+    return tyro.cli(Args, args=argv, default=base), saved
+
+
+def main(argv: list[str] | None = None, train: Callable[[Args, Shared, Run], None] = train) -> None:
+    args, saved = parse_args(argv)
+    check_settings(args)
+    with closing(make_env(args.env)) as env:
+        args.env = env.name
+    if saved:
+        check_resumable(args, saved)
+
+    name = f"{args.env}__{args.exp_name}__{args.seed}__{int(time.time())}".replace("/", "_")
+    folder = Path(args.eval or args.resume or args.run_dir or f"runs/{name}").expanduser()
+    bf16 = precision(args) == torch.bfloat16 and not args.eval
+    machine = {"device": "cpu", "precision": "bf16" if bf16 else "fp32", "workers": args.workers}
+    with claim(folder, new=not saved):
+        print(*(f"{key}: {value}" for key, value in (machine | {"run": folder}).items()), sep="\n", flush=True)
+        if not args.eval:
+            torch.manual_seed(args.seed)
+            shared = Shared(args, load_agent(saved) if saved else Agent(args, env.num_actions))
+            machine |= {package: version(package) for package in ("torch", "gymnasium")}
+            machine["action_repeat"] = REPEAT if not isinstance(env, Gymnasium) or env.atari else 1
+            with closing(Run(args, folder, shared, machine, saved)) as run:
+                train(args, shared, run)
+        evaluate(args, folder)
+
+
+if __name__ == "__main__":
+    main()
