@@ -157,9 +157,9 @@ class Args:
 PRESETS = {
     "paper": Args(),
     "quick": Args(
-        preset="quick", total_timesteps=12_000, buffer_size=50_000, batch_size=64, learning_starts=500,
-        first_updates=0, n_step=3, render_size=48, crop_size=44, conv_layers=4, shared_layers=3, hidden_size=256,
-        conv_init="orthogonal", pixel_mean=0.5, eval_episodes=10,
+        preset="quick", total_timesteps=16_000, buffer_size=50_000, batch_size=64, learning_starts=500,
+        first_updates=0, learning_rate=5e-4, gamma=0.95, n_step=3, render_size=48, crop_size=44, conv_layers=4,
+        shared_layers=3, filters=16, hidden_size=256, conv_init="orthogonal", pixel_mean=0.5, eval_episodes=10,
     ),
 }  # fmt: skip
 STACK, LATENT = 3, 100  # frames in an observation (Table I); Z (PAD)

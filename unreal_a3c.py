@@ -147,7 +147,8 @@ class Outcome(NamedTuple):
 
 
 def shrink(image: np.ndarray) -> np.ndarray:
-    return cv2.resize(image, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    far = max(image.shape) > 2 * SIDE  # then bilinear would skip pixels; nearer, it is six times as fast
+    return cv2.resize(image, (SIDE, SIDE), interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
 
 
 class Doom:
@@ -413,7 +414,7 @@ class Agent(nn.Module):
         self.num_actions = num_actions
         self.cnn = CNN()
         self.linear = Trunk(nn.Linear(features, hidden), nn.ReLU())
-        self.lstm = nn.LSTMCell(hidden + num_actions + 1, hidden)
+        self.lstm = nn.LSTM(hidden + num_actions + 1, hidden)
         self.policy, self.value = nn.Linear(hidden, num_actions), nn.Linear(hidden, 1)
         if args.lambda_rp:
             self.reward_head = Trunk(nn.Linear(3 * features, hidden // 2), nn.ReLU(), nn.Linear(hidden // 2, 3))
@@ -430,11 +431,13 @@ class Agent(nn.Module):
         ongoing = (steps.age > 0)[..., None]  # an episode begins with no memory and no last action
         seen = self.linear(self.cnn(steps.frame).flatten(2)).float()
         inputs = torch.cat([seen, F.one_hot(steps.action, self.num_actions) * ongoing, steps.reward[..., None]], dim=2)
-        (h, c), outputs = steps.state[0].unbind(1), []
-        for x, keep in zip(inputs, ongoing, strict=True):
-            h, c = self.lstm(x, (h * keep, c * keep))
-            outputs.append(h)
-        return torch.stack(outputs), torch.stack([h, c], dim=1)
+        state, outputs = steps.state[0].transpose(0, 1), []  # [2, B, hidden]
+        resets = [t for t, ages in enumerate(steps.age.tolist()) if t > 0 and 0 in ages]
+        for start, end in itertools.pairwise([0, *resets, None]):  # one call for each stretch between resets
+            output, (h, c) = self.lstm(inputs[start:end], (state * ongoing[start]).contiguous().split(1))
+            state = torch.cat([h, c])
+            outputs.append(output)
+        return torch.cat(outputs), state.transpose(0, 1)
 
     @torch.no_grad()
     def act(self, now: Steps) -> tuple[Tensor, Tensor]:
@@ -497,8 +500,7 @@ def pixel_change(frames: Tensor, cell: int = 4) -> Tensor:
     The slides say "absolute change in average intensity"; like the public code, we average the absolute change.
     """
     change = frames[1:].maximum(frames[:-1]) - frames[1:].minimum(frames[:-1])  # |difference|, safe in uint8
-    strips = change.unflatten(2, (-1, cell)).flatten(4).float().mean(3)  # [T, B, H / cell, W * C]
-    return strips.unflatten(3, (-1, cell * frames.shape[4])).mean(4)
+    return F.avg_pool2d(change.flatten(3).float(), (cell, cell * frames.shape[4]))
 
 
 def control_loss(q: Tensor, actions: Tensor, rewards: Tensor, discounts: Tensor, real: Tensor) -> Tensor:
@@ -694,11 +696,22 @@ def precision(args: Args) -> torch.dtype:
     return torch.bfloat16 if args.accelerate and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+class FoldedConv(nn.Conv2d):
+    """The same strided convolution, with each stride's columns read as channels: 3 channels starve the vector units."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        stride = self.stride[1]
+        x, kernel = (t.movedim(1, 3).unflatten(2, (-1, stride)).flatten(3).movedim(3, 1) for t in (x, self.weight))
+        return F.conv2d(x, kernel, self.bias, stride=(stride, 1))
+
+
 def accelerate(agent: Agent, args: Args) -> Agent:
     """Hold a worker's copy of the trunks in bf16. The shared weights, the LSTM and the losses stay fp32."""
     for trunk in agent.modules():
         if isinstance(trunk, Trunk):
             trunk.to(precision(args))
+    for conv in agent.cnn.convs[::2] if args.accelerate else ():
+        conv.__class__ = FoldedConv
     if args.accelerate and sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, 2**31 - 1), mallopt(mmap_max, 0)
@@ -770,14 +783,16 @@ def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: l
                 worker.kill()
 
 
-def serve(pipe: multiprocessing.connection.Connection, job: Callable[..., Any], *inputs: Any) -> None:
+def serve(pipe: multiprocessing.connection.Connection, job: Callable[..., Any], rank: int, args: Args, data: Any) -> None:
     """The life of a worker process. When its parent ends, even by SIGKILL, the pipe breaks and it ends too."""
     os.setsid()  # a group of its own, with its engines, which Ctrl-C reaches only through the parent
+    if sys.platform == "linux" and args.workers == len(cores := sorted(os.sched_getaffinity(0))):
+        os.sched_setaffinity(0, [cores[rank]])  # its engines follow, and waking one is far cheaper on the same core
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     with suppress(BrokenPipeError):
         try:
-            with closing(job(*inputs)) as messages:
+            with closing(job(rank, args, data)) as messages:
                 for message in messages:
                     pipe.send(message)
         except SystemExit as error:
