@@ -35,6 +35,8 @@ import signal
 import sys
 import time
 import timeit
+import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -314,7 +316,7 @@ class Replay:
         episode, t = step // self.horizon, step % self.horizon
         n = torch.minimum(self.horizon - t, age + 1).clamp(max=args.n_step)  # stop at an episode's end, and at now
         k = torch.arange(args.n_step, device=self.device)
-        rows = ((step + episode + 1)[:, None] + k) % self.size  # [B, n]
+        rows = ((step + episode + 1)[:, None] + k) % self.size  # [B, n]; each episode adds a row, its first frame
         reward = (self.rewards[rows] * args.gamma**k * (k < n[:, None])).sum(1)
         obs, next_obs = self.stack(episode, t), self.stack(episode, t + 1)
         last_obs = next_obs if args.n_step == 1 else self.stack(episode, t + n)
@@ -471,9 +473,9 @@ class Agent(nn.Module):
 
     @torch.no_grad()
     def act(self, obs: Tensor, explore: bool = False) -> Tensor:
-        """Whole stacks [B, C, H, W] -> actions [B, A]. No auxiliary task runs here."""
-        features = self.encoder.convs(self.encoder.shared(center_crop(obs, self.crop_size)))
-        return self.actor(features, explore)[0]
+        """Whole stacks [B, C, H, W] -> actions [B, A], the mean ones unless exploring. No auxiliary task runs here."""
+        obs = center_crop(obs, self.crop_size).to(self.log_alpha.device)
+        return self.actor(self.encoder.convs(self.encoder.shared(obs)), explore)[0]
 
 
 @torch.no_grad()
@@ -532,12 +534,12 @@ def scale_gradient(x: Tensor, scale: float) -> Tensor:
 
 
 def compute_losses(agent: Agent, batch: Batch, args: Args, critics_only: bool) -> dict[str, Tensor]:
-    """Every loss of Eq. 9, unweighted, from as few passes through the encoder as will do."""
+    """Every loss of Eq. 9, with λ in its gradient and not in its value, from as few passes through the encoder as will do."""
     encoder, alpha = agent.encoder, agent.log_alpha.exp()
     tasks = {} if critics_only else args.lambdas
 
     def leave(x: Tensor, task: str) -> Tensor:
-        """Where a task leaves the RL network: before this point Eq. 9 weighs its gradient by λ, after it by 1."""
+        """Mark where a task leaves the RL network. By Eq. 9 the encoder gets λ·∇L, and the task's own layers ∇L."""
         return scale_gradient(x, tasks[task]) if args.lambda_mode == "joint" else x
 
     obs = augment(batch.obs, args)
@@ -545,7 +547,7 @@ def compute_losses(agent: Agent, batch: Batch, args: Args, critics_only: bool) -
     features = encoder.convs(shared)
     latent = encoder.projection(features)
 
-    last_obs = augment(batch.last_obs, args)
+    last_obs = augment(batch.last_obs, args)  # o_{t+n}, which is o_{t+1} in the paper
     with torch.set_grad_enabled("inverse" in tasks and args.n_step == 1):  # then that task reuses this pass
         last_shared = encoder.shared(last_obs)
     with torch.no_grad():
@@ -574,7 +576,7 @@ def compute_losses(agent: Agent, batch: Batch, args: Args, critics_only: bool) -
 
 def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Adam]:
     """One Adam for the whole agent and, when λ is a step size, one more on the encoder for each task."""
-    adam = partial(torch.optim.Adam, fused=args.accelerate, capturable=agent.log_alpha.is_cuda)
+    adam = partial(torch.optim.Adam, fused=args.accelerate, capturable=args.accelerate and agent.log_alpha.is_cuda)
     weights = [p for p in agent.parameters() if p.requires_grad and p is not agent.log_alpha]
     temperature = {"params": [agent.log_alpha], "lr": args.alpha_learning_rate, "betas": (0.5, 0.999)}
     optimizers = {"agent": adam([{"params": weights}, temperature], lr=args.learning_rate)}
@@ -629,30 +631,39 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+class FastTrunk(Trunk):
+    bf16: bool
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+            return super().forward(x)
+
+
 def accelerate(agent: Agent, bf16: bool, compiled: bool) -> None:
     """Make the trunks fast, in place. Weights, outputs and losses stay fp32."""
-    device, layout = agent.log_alpha.device, torch.channels_last
+    layout, dtype = torch.channels_last, torch.bfloat16 if bf16 else torch.float32  # either holds 0 to 255 exactly
     agent.to(memory_format=layout)  # type: ignore[call-overload]
-    dtype = torch.bfloat16 if bf16 else torch.float32  # either holds 0 to 255 exactly
     for extractor in (agent.encoder.shared, agent.target_encoder.shared):
         extractor.register_forward_pre_hook(lambda _, obs: obs[0].contiguous(memory_format=layout).to(dtype))
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+    trunks: list[Any] = [module for module in agent.modules() if isinstance(module, Trunk)]
+    for trunk in trunks:
+        trunk.__class__, trunk.bf16 = FastTrunk, bf16
+        if compiled:
+            trunk.compile(dynamic=False)
     if compiled:
         torch._dynamo.config.recompile_limit = 64  # all trunks share one `forward`
+        torch._dynamo.config.suppress_errors = True  # without Triton or a C compiler, warn and run uncompiled
         torch._functorch.config.donated_buffer = False  # `update` goes back through a pass more than once
-    for trunk in agent.modules():
-        if isinstance(trunk, Trunk):
-            forward = torch.compile(trunk.forward, dynamic=False) if compiled else trunk.forward
-            trunk.forward = autocast(forward)  # type: ignore[method-assign]
     torch.backends.cudnn.benchmark = True
     if sys.platform == "linux":  # glibc: keep freed memory, or every large tensor pays its page faults anew
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, 2**31 - 1), mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
 
 
 def cuda_graph(function: Callable[[], Any], warmups: int = 3) -> Callable[[], Any]:
     """Call `function` a few times, then record its kernels once and replay them, on fresh data and random numbers."""
     graph, stream, calls, output = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0, None
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam cannot know that the first calls lead to a graph
 
     def call() -> Any:
         nonlocal calls, output
@@ -732,33 +743,38 @@ def train(args: Args, env: PixelEnv, learner: Learner, run: "Run") -> None:
         run.save()
 
 
-def evaluate(args: Args, device: torch.device, folder: Path) -> None:
-    """Sec. III-A: the saved agent's mean action, in each test environment. Each has a thread, to render at once."""
-    saved = load_checkpoint(folder)
-    modes = ["train", *PALETTES] + ["video"] * bool(args.video_dir) if args.eval_episodes else []
-    agent = load_agent(saved).to(device)
+def evaluate(
+    args: Args, folder: Path, new_policy: Callable[[], Callable[..., Tensor]], at_once: bool = sys.platform == "linux"
+) -> dict[str, Any]:
+    """Sec. III-A: returns in each test environment. A policy maps stacks to actions, and lasts one episode.
+
+    Rendering sets the pace, so the modes run at once, in threads, where OpenGL allows that.
+    """
+    if args.eval_episodes == 0:
+        return {}
+    modes = ["train", *PALETTES, *(["video"] if args.video_dir else [])]
 
     def score(mode: str) -> dict[str, Any]:
         returns = []
         with closing(PixelEnv(args, mode)) as env:
             for episode in range(args.eval_episodes):
-                frames, total = [env.reset(episode, evaluation=True)] * STACK, 0.0
+                policy, frames, total = new_policy(), [env.reset(episode, evaluation=True)] * STACK, 0.0
                 for _ in range(env.horizon):
                     if stop:
                         return {}
-                    frame, reward = env.step(agent.act(torch.cat(frames[-STACK:])[None].to(device))[0].cpu())
+                    frame, reward = env.step(policy(torch.cat(frames[-STACK:])[None])[0].cpu())
                     frames.append(frame)
                     total += reward
                 if args.capture_video and episode == 0:
                     write_clip(folder / "videos" / f"{mode}.mp4", frames[STACK - 1 :])
                 returns.append(total)
                 bar.update()
-        return {"mean": float(np.mean(returns)), "std": float(np.std(returns)), "returns": returns}
+        clips = {"clips": [path.name for path in find_clips(args.video_dir)[: len(returns)]]} if mode == "video" else {}
+        return {"mean": float(np.mean(returns)), "std": float(np.std(returns)), "returns": returns} | clips
 
-    with deferred_signals() as stop, progress_bar(0, len(modes) * args.eval_episodes, "episode") as bar:
-        with ThreadPoolExecutor() as pool:
-            scores = dict(zip(modes, pool.map(score, modes), strict=True))
-    write_results(folder, saved, scores)
+    bar = progress_bar(0, len(modes) * args.eval_episodes, "episode")
+    with deferred_signals() as stop, bar, ThreadPoolExecutor() as pool:
+        return dict(zip(modes, pool.map(score, modes) if at_once else map(score, modes), strict=True))
 
 
 # ------------------------------------- Plumbing: files, messages, command line -------------------------------------
@@ -766,7 +782,9 @@ def evaluate(args: Args, device: torch.device, folder: Path) -> None:
 FORMAT = {"script": "mssa_sac", "format_version": 1}
 CLIP_TYPES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv".split()
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
-FREE_FLAGS = "eval resume run_dir eval_episodes video_dir capture_video checkpoint_seconds track device".split()
+FREE_FLAGS = (
+    ["eval", "resume", "run_dir", "eval_episodes", "video_dir", "capture_video", "checkpoint_seconds", "track", "device", "accelerate"]
+)
 
 
 class Run:
@@ -852,9 +870,11 @@ class Run:
         learner.agent.load_state_dict(saved["agent"])
         for name, adam in learner.optimizers.items():
             adam.load_state_dict(adam.state_dict() | {"state": state["optimizers"][name]})
+            for p, moments in adam.state.items():  # in the weight's own layout, which depends on --accelerate
+                moments |= {key: torch.empty_like(p).copy_(moments[key]) for key in ("exp_avg", "exp_avg_sq")}
         learner.updates, self.actions, self.chunks = saved["updates"], state["actions"], state["chunks"]
-        for start, replay.rows in self.chunks:
-            rows = torch.arange(start, replay.rows) % replay.size
+        for start, end in self.chunks:
+            replay.rows, rows = end, torch.arange(start, end) % replay.size
             columns = (column.to(replay.device) for column in load_tensors(store / f"replay-{start}.pt"))
             replay.frames[rows], replay.actions[rows], replay.rewards[rows] = columns
         replay.steps.fill_(saved["step"])
@@ -885,9 +905,9 @@ def finite(tensors: dict[str, Tensor]) -> dict[str, float]:
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    path.parent.mkdir(exist_ok=True)
     partial_file = path.with_suffix(".partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial_file.open("wb") as file:
             file.write(data)
             file.flush()
@@ -905,10 +925,10 @@ def save_tensors(path: Path, contents: Any) -> None:
 
 def load_tensors(path: Path) -> Any:
     check(path.is_file(), f"{path} is missing")
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # a torn file can fail in any of the unpickler's ways
-        fail(f"{path} is damaged, or is not a checkpoint of plain tensors")
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # a foreign file can fail in many ways
+        if archive.testzip() is None:  # torch writes checksums, but does not read them
+            return torch.load(path, map_location="cpu", weights_only=True)
+    fail(f"{path} is damaged, or is not a checkpoint of plain tensors")
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any]:
@@ -926,12 +946,13 @@ def load_agent(saved: dict[str, Any]) -> Agent:
     return agent
 
 
-def write_results(folder: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
-    """Write `results.json`, keeping the modes that were scored earlier on the same weights, and print the table."""
-    path, settings = folder / "results.json", {k: v for k, v in saved["args"].items() if k not in FREE_FLAGS}
+def write_results(path: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
+    """Write the results, keeping the modes that were scored earlier on the same weights, and print the table."""
+    settings = {k: v for k, v in saved["args"].items() if k not in FREE_FLAGS}
     with suppress(FileNotFoundError, json.JSONDecodeError):
         earlier = json.loads(path.read_bytes())
-        scores = earlier["eval"] | scores if earlier["step"] == saved["step"] else scores
+        if earlier["step"] == saved["step"]:
+            scores = earlier["eval"] | scores
     results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "eval": scores, "settings": settings}
     results |= {key: saved[key] for key in ("step", "sim_steps", "seconds", "machine", "curve")}
     write_atomically(path, json.dumps(results).encode())
@@ -940,19 +961,23 @@ def write_results(folder: Path, saved: dict[str, Any], scores: dict[str, Any]) -
     print(f"Results of {saved['step']:,} steps are in {path}")
 
 
-@cache
-def load_clips(folder: str, count: int, length: int, size: int) -> list[Tensor]:
-    """The first `length` frames of the first `count` clips, each uint8 [T, 3, size, size]."""
+def find_clips(folder: Any) -> list[Path]:
     check(Path(folder).is_dir(), f"--video-dir {folder}: no such folder")
     paths = [p for p in sorted(Path(folder).glob("[!.]*")) if p.suffix.lower() in CLIP_TYPES and p.is_file()]
     check(paths, f"--video-dir {folder} holds no clip ({' '.join(CLIP_TYPES)})")
+    return paths
+
+
+@cache
+def load_clips(folder: str, count: int, length: int, size: int) -> list[Tensor]:
+    """The first `length` frames of the first `count` clips, each uint8 [T, 3, size, size]."""
 
     def shrink(frame: av.VideoFrame) -> Tensor:
         pixels = torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1)[None]
         return F.interpolate(pixels, size, mode="bilinear").rot90(frame.rotation // 90, (2, 3))
 
     clips = []
-    for path in paths[:count]:
+    for path in find_clips(folder)[:count]:
         try:
             with av.open(path, metadata_errors="ignore") as clip:
                 clips.append(torch.cat([shrink(frame) for frame in itertools.islice(clip.decode(video=0), length)]))
@@ -1002,7 +1027,7 @@ def deferred_signals() -> Iterator[list[int]]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     if caught:
-        print("Stopped. Go on with --resume and the run folder.", file=sys.stderr)
+        print("Stopped. The run folder takes --resume and --eval.", file=sys.stderr)
         raise SystemExit(128 + caught[0])
 
 
@@ -1058,17 +1083,26 @@ def find_task(name: str) -> str:
 
 
 def find_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     present = ["auto", "cpu"] + ["cuda"] * bool(gpus) + [f"cuda:{index}" for index in range(gpus)]
     check(name in present, f"--device {name} is not there; choose from {', '.join(present)}")
     device = torch.device(name.replace("auto", "cuda" if gpus else "cpu"))
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
+        torch.backends.cudnn.allow_tf32 = False  # so that fp32 means fp32
     return device
 
 
 def flag(name: str, args: Args) -> str:
     return f"--{name.replace('_', '-')} {getattr(args, name)}"
+
+
+def host_memory() -> int:
+    """Bytes of memory in this machine or, if fewer, in its container."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no container, or no limit
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return physical
 
 
 def check_settings(args: Args) -> None:
@@ -1081,9 +1115,7 @@ def check_settings(args: Args) -> None:
         "lambda_rot lambda_inv lambda_curl first_updates eval_episodes": (0, inf),
         "total_timesteps buffer_size learning_starts update_frequency": (1, inf),
         "batch_size filters hidden_size": (4, 8192),
-        "action_repeat n_step conv_layers render_size": (1, 1000),
-        "crop_size": (1, args.render_size),
-        "shared_layers": (1, args.conv_layers),
+        "action_repeat n_step conv_layers shared_layers render_size crop_size": (1, 1000),
     }
     for names, (low, high) in limits.items():
         for name in names.split():
@@ -1092,6 +1124,8 @@ def check_settings(args: Args) -> None:
                 f"{'above 0' if low == tiny else f'from {low}'} and {'finite' if high == inf else f'up to {high}'}"
             )
             check(value is None or (low <= value <= high and value < inf), f"{flag(name, args)} must be {allowed}")
+    for part, whole in (("crop_size", "render_size"), ("shared_layers", "conv_layers")):
+        check(getattr(args, part) <= getattr(args, whole), f"{flag(part, args)} exceeds {flag(whole, args)}")
     check(feature_side(args) > 0, f"{flag('crop_size', args)} is too small for {flag('conv_layers', args)}")
     check(args.eval_episodes or not args.eval, "--eval contradicts --eval-episodes 0")
     check(args.eval_episodes or not args.capture_video, "--capture-video contradicts --eval-episodes 0")
@@ -1099,10 +1133,11 @@ def check_settings(args: Args) -> None:
 
 
 def check_memory(args: Args, device: torch.device) -> None:
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host
-    need = args.buffer_size * (1 + action_repeat(args) / 1000) * 3 * args.render_size**2
-    check(need < room, f"{flag('buffer_size', args)} needs {need / 1e9:,.1f} GB; {device} has {room / 1e9:.1f} GB")
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory()
+    need = args.buffer_size * (1 + action_repeat(args) / 1000) * 3 * args.render_size**2  # the replay
+    need += 1e9 + args.batch_size * args.conv_layers * args.filters * args.crop_size**2 * 3  # roughly, all else
+    sizes = f"{flag('batch_size', args)} and {flag('buffer_size', args)}"
+    check(need < room, f"{sizes} need {need / 1e9:,.1f} GB; {device} has {room / 1e9:.1f} GB")
 
 
 def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any] | None]:
@@ -1124,7 +1159,8 @@ def check_resumable(args: Args, saved: dict[str, Any]) -> None:
     for name, value in saved["args"].items():
         fixed = name not in [*FREE_FLAGS, "total_timesteps"]
         check(not fixed or getattr(args, name) == value, f"{flag(name, args)} contradicts the saved run's {value}")
-    check(args.total_timesteps >= saved["step"], f"{flag('total_timesteps', args)}: the run is at {saved['step']}")
+    reached = min(saved["step"], saved["args"]["total_timesteps"])
+    check(args.total_timesteps >= reached, f"{flag('total_timesteps', args)}: the run is at {saved['step']}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -1155,7 +1191,8 @@ def main(argv: list[str] | None = None) -> None:
                 learner = Learner(args, env.num_actions, device)
                 with closing(Run(args, folder, learner, machine | versions, resume=bool(saved))) as run:
                     train(args, env, learner, run)
-        evaluate(args, device, folder)
+        agent = load_agent(saved := load_checkpoint(folder)).to(device)
+        write_results(folder / "results.json", saved, evaluate(args, folder, lambda: agent.act))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ import sys
 import tempfile
 import time
 import traceback
+import zipfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, chdir, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -179,11 +180,14 @@ class Doom:
         })  # fmt: skip
         self.num_actions, self.medkits = len(buttons), scenario.startswith("health_gathering")
 
-    def reset(self, seed: int) -> np.ndarray:
+    def reset(self, seed: int | None = None) -> np.ndarray:
         if not self.game.is_running():
             with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # the engine litters its working folder
                 self.game.init()
-        self.game.set_seed(seed)
+            for link in Path("/dev/shm").glob(f"ViZDoom*{self.game.get_instance_id()}"):
+                link.unlink()  # both ends hold these open by now, and a killed worker could not remove them
+        if seed is not None:
+            self.game.set_seed(seed)
         self.game.new_episode()
         self.time_left = self.time_limit
         self.look()
@@ -199,7 +203,8 @@ class Doom:
         self.time_left -= tics
         self.look()
         event = round(score - tics * game.get_living_reward(), 2)  # rounded, since a last action may be cut short
-        reward = -1.0 if game.is_player_dead() else event + (self.medkits and self.health > health)
+        medkit = self.medkits and self.health > health
+        reward = -1.0 if game.is_player_dead() else 1.0 if medkit else event
         return Outcome(self.frame, score, reward, game.is_episode_finished(), truncated=self.time_left == 0)
 
     def close(self) -> None:
@@ -214,12 +219,15 @@ class Gymnasium:
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.name = name if ":" in name else find_name(name, gym.registry)  # `module:Id` registers itself
-        self.atari = self.name in gym.registry and "ale_py" in str(gym.spec(self.name).entry_point)
+        self.atari = "ale_py" in str(getattr(gym.registry.get(self.name.rpartition(":")[2]), "entry_point", ""))
         try:
             env = gym.make(self.name, frameskip=1) if self.atari else gym.make(self.name)
         except (gym.error.Error, ImportError) as error:
             fail(f"--env {name}: {error}")
-        self.env = gym.wrappers.AtariPreprocessing(env, grayscale_obs=False) if self.atari else env
+        if self.atari:
+            noops = 30 if env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP" else 0
+            env = gym.wrappers.AtariPreprocessing(env, noop_max=noops, grayscale_obs=False)
+        self.env = env
         images, actions = self.env.observation_space, self.env.action_space
         if not isinstance(actions, gym.spaces.Discrete):
             fail(f"--env {name} must have discrete actions, not {actions}")
@@ -236,7 +244,7 @@ class Gymnasium:
         image = np.moveaxis(np.atleast_3d(image), self.channel_axis, 2)
         return shrink(image.repeat(3, axis=2) if image.shape[2] == 1 else image[..., :3])
 
-    def reset(self, seed: int) -> np.ndarray:
+    def reset(self, seed: int | None = None) -> np.ndarray:
         return self.picture(self.env.reset(seed=seed)[0])
 
     def step(self, action: int) -> Outcome:
@@ -266,8 +274,9 @@ class Control:
         canvas.offwidth = canvas.offheight = SIDE  # the same pixels, with less to clear
         self.camera = mujoco.Camera(self.sim.physics, SIDE, SIDE, camera_id=0)
 
-    def reset(self, seed: int) -> np.ndarray:
-        self.sim.task.random.seed(seed)
+    def reset(self, seed: int | None = None) -> np.ndarray:
+        if seed is not None:
+            self.sim.task.random.seed(seed)
         self.sim.reset()
         return self.camera.render().copy()
 
@@ -299,8 +308,10 @@ class Lab:
         except (RuntimeError, ValueError) as error:
             fail(f"--env {self.name}: {error}")
 
-    def reset(self, seed: int) -> np.ndarray:
-        self.lab.reset(seed=seed)
+    def reset(self, seed: int | None = None) -> np.ndarray:
+        if seed is not None:
+            self.seeds = np.random.default_rng(seed)
+        self.lab.reset(seed=int(self.seeds.integers(2**31)))
         self.frame: np.ndarray = self.lab.observations()["RGB_INTERLEAVED"]
         return self.frame
 
@@ -583,9 +594,11 @@ class Shared:
         rate = self.args.learning_rate * max(0, 1 - int(self.steps.sum()) / self.args.total_timesteps)
         if self.args.optimizer == "adam":
             adam(
-                [self.weights], [gradient], [self.mean], [self.square], [], [self.updates], fused=True,
-                lr=rate, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+                [step := torch.zeros_like(gradient)], [gradient], [self.mean], [self.square], [], [self.updates], fused=True,
+                lr=1.0, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
             )  # fmt: skip
+            # Adam's steps are of order 1, but a race can keep a write to `mean` and lose that to `square`.
+            self.weights.add_(step.clamp_(-3, 3), alpha=rate)
         else:  # unlike torch's RMSprop, TensorFlow's starts `square` at 1 and puts ε under the root
             self.square.lerp_(gradient.square(), 1 - 0.99)
             self.weights.addcdiv_(gradient, (self.square + 0.1).sqrt(), value=-rate)
@@ -599,21 +612,18 @@ class Actor:
     """Environments that step together. `now` is their newest row, and `scores` gathers their finished episodes."""
 
     def __init__(self, envs: list[Env], hidden_size: int, seed: list[int]) -> None:
-        self.envs, self.seeds = envs, np.random.default_rng(seed)
-        torch.manual_seed(self.next_seed())
-        self.totals, self.ages = [0.0] * len(envs), [0] * len(envs)
+        policy_seed, *env_seeds = np.random.default_rng(seed).integers(2**31, size=1 + len(envs)).tolist()
+        torch.manual_seed(policy_seed)
+        self.envs, self.totals, self.ages = envs, [0.0] * len(envs), [0] * len(envs)
         self.episodes: list[tuple[float, int]] = []  # score and length
-        self.outcomes = [Outcome(env.reset(self.next_seed())) for env in envs]
+        self.outcomes = [Outcome(env.reset(seed)) for env, seed in zip(envs, env_seeds, strict=True)]
         self.observe(torch.zeros(len(envs), dtype=torch.long), torch.zeros(len(envs), 2, hidden_size))
-
-    def next_seed(self) -> int:
-        return int(self.seeds.integers(2**31))
 
     def step(self, agent: Agent) -> Steps:
         actions, state = agent.act(self.now)
         for i, (env, action) in enumerate(zip(self.envs, actions.tolist(), strict=True)):
             if self.outcomes[i].terminated or self.outcomes[i].truncated:
-                self.outcomes[i], self.totals[i], self.ages[i] = Outcome(env.reset(self.next_seed())), 0.0, 0
+                self.outcomes[i], self.totals[i], self.ages[i] = Outcome(env.reset()), 0.0, 0
                 continue
             self.outcomes[i] = outcome = env.step(action)
             self.totals[i] += outcome.score
@@ -623,9 +633,14 @@ class Actor:
         return self.observe(actions, state)
 
     def observe(self, actions: Tensor, state: Tensor) -> Steps:
-        frames, _, rewards, terminals, _ = (torch.from_numpy(np.array(x)) for x in zip(*self.outcomes, strict=True))
-        row = frames, actions, rewards.float().clamp(-1, 1), terminals, torch.tensor(self.ages), state
-        self.now = Steps(*(field[None] for field in row))
+        self.now = Steps(
+            frame=torch.from_numpy(np.stack([outcome.frame for outcome in self.outcomes])),
+            action=actions,
+            reward=torch.tensor([outcome.reward for outcome in self.outcomes], dtype=torch.float32).clamp(-1, 1),
+            terminal=torch.tensor([outcome.terminated for outcome in self.outcomes]),
+            age=torch.tensor(self.ages),
+            state=state,
+        ).at(np.newaxis)
         return self.now
 
 
@@ -638,7 +653,7 @@ class Report(NamedTuple):
 def learn(rank: int, args: Args, shared: Shared) -> Iterator[Report]:
     """One A3C worker: copy the shared weights, act for T steps, send back the gradient of L_UNREAL."""
     agent = accelerate(Agent(args, shared.num_actions), args)
-    replay, target_period = Replay(args.replay_size, args.num_envs), None
+    replay, target_period = Replay(args.replay_size, args.num_envs), -1
     weights, step = shared.pull()
     with ExitStack() as stack:
         envs = [stack.enter_context(closing(make_env(args.env))) for _ in range(args.num_envs)]
@@ -646,7 +661,8 @@ def learn(rank: int, args: Args, shared: Shared) -> Iterator[Report]:
         replay.add(actor.now)
         while step < args.total_timesteps:
             load_weights(agent, weights)
-            if target_period != (target_period := step // args.target_frequency):
+            if step // args.target_frequency > target_period:  # feature control's target network
+                target_period = step // args.target_frequency
                 target_cnn = copy.deepcopy(agent.cnn).requires_grad_(False)
             steps, actor.episodes = 0, []
             for _ in range(args.num_steps):
@@ -713,15 +729,15 @@ def accelerate(agent: Agent, args: Args) -> Agent:
     for conv in agent.cnn.convs[::2] if args.accelerate else ():
         conv.__class__ = FoldedConv
     if args.accelerate and sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, 2**31 - 1), mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
     return agent
 
 
-def train(args: Args, shared: Shared, run: "Run") -> None:
+def train(args: Args, shared: Shared, run: "Run", launch: Callable[..., Generator[Report, None, None]]) -> None:
     _, step = shared.pull()
     with deferred_signals() as stop, progress_bar(step, args.total_timesteps) as bar:
-        with closing(in_workers(learn, args, shared, stop)) as reports:
+        with closing(launch(learn, args, shared, stop)) as reports:
             for report in reports:
                 step += report.steps
                 run.log(step, report, bar)
@@ -738,14 +754,16 @@ def evaluate(args: Args, folder: Path) -> None:
             bar.update()
     returns = [scores[episode] for episode in sorted(scores)]
     modes = {"train": {"mean": np.mean(returns), "std": np.std(returns), "returns": returns}} if returns else {}
-    write_results(folder, load_checkpoint(folder), modes)
+    write_results(folder / "results.json", load_checkpoint(folder), modes)
 
 
 # -------------------------------- Plumbing: processes, files, messages, command line --------------------------------
 
 FORMAT = {"script": "unreal_a3c", "format_version": 1}
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
-FREE_FLAGS = "eval resume run_dir eval_episodes capture_video checkpoint_seconds track device workers".split()
+FREE_FLAGS = (
+    ["eval", "resume", "run_dir", "eval_episodes", "capture_video", "checkpoint_seconds", "track", "device", "accelerate", "workers"]
+)
 
 
 def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: list[int]) -> Generator[Any, None, None]:
@@ -755,7 +773,9 @@ def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: l
         for rank in range(args.workers):
             ours, theirs = context.Pipe(duplex=False)
             workers[ours] = context.Process(target=serve, args=(theirs, job, rank, args, data), name=f"worker {rank}")
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited: Ctrl-C is for the parent to handle
             workers[ours].start()
+            signal.signal(signal.SIGINT, handler)
             theirs.close()
         running = list(workers)
         while running and not stop:
@@ -777,15 +797,18 @@ def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: l
             pipe.close()  # a worker's next message fails, and it closes its environments
         for worker in workers.values():
             if worker.pid:
-                worker.join(5)
+                worker.join(10)
                 with suppress(ProcessLookupError):
                     os.killpg(worker.pid, signal.SIGKILL)  # whatever is left of it, engines included
                 worker.kill()
 
 
-def serve(pipe: multiprocessing.connection.Connection, job: Callable[..., Any], rank: int, args: Args, data: Any) -> None:
+def serve(
+    pipe: multiprocessing.connection.Connection, job: Callable[..., Any], rank: int, args: Args, data: Any
+) -> None:
     """The life of a worker process. When its parent ends, even by SIGKILL, the pipe breaks and it ends too."""
-    os.setsid()  # a group of its own, with its engines, which Ctrl-C reaches only through the parent
+    os.set_inheritable(pipe.fileno(), False)  # or the engines would hold it open after this worker died
+    os.setsid()  # a group of its own, so that one signal ends it with its engines
     if sys.platform == "linux" and args.workers == len(cores := sorted(os.sched_getaffinity(0))):
         os.sched_setaffinity(0, [cores[rank]])  # its engines follow, and waking one is far cheaper on the same core
     torch.set_num_threads(1)
@@ -897,9 +920,9 @@ def check(condition: Any, message: str) -> None:
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    path.parent.mkdir(exist_ok=True)
     partial_file = path.with_suffix(".partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial_file.open("wb") as file:
             file.write(data)
             file.flush()
@@ -917,10 +940,10 @@ def save_tensors(path: Path, contents: Any) -> None:
 
 def load_tensors(path: Path) -> Any:
     check(path.is_file(), f"{path} is missing")
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # a torn file can fail in any of the unpickler's ways
-        fail(f"{path} is damaged, or is not a checkpoint of plain tensors")
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # a foreign file can fail in many ways
+        if archive.testzip() is None:  # torch writes checksums, but does not read them
+            return torch.load(path, map_location="cpu", weights_only=True)
+    fail(f"{path} is damaged, or is not a checkpoint of plain tensors")
 
 
 def load_checkpoint(folder: Path) -> dict[str, Any]:
@@ -931,12 +954,13 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
     return saved
 
 
-def write_results(folder: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
-    """Write `results.json`, keeping the modes that were scored earlier on the same weights, and print the table."""
-    path, settings = folder / "results.json", {k: v for k, v in saved["args"].items() if k not in FREE_FLAGS}
+def write_results(path: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
+    """Write the results, keeping the modes that were scored earlier on the same weights, and print the table."""
+    settings = {k: v for k, v in saved["args"].items() if k not in FREE_FLAGS}
     with suppress(FileNotFoundError, json.JSONDecodeError):
         earlier = json.loads(path.read_bytes())
-        scores = earlier["eval"] | scores if earlier["step"] == saved["step"] else scores
+        if earlier["step"] == saved["step"]:
+            scores = earlier["eval"] | scores
     results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "eval": scores, "settings": settings}
     results |= {key: saved[key] for key in ("step", "sim_steps", "seconds", "machine", "curve")}
     write_atomically(path, json.dumps(results).encode())
@@ -986,7 +1010,7 @@ def deferred_signals() -> Iterator[list[int]]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     if caught:
-        print("Stopped. Go on with --resume and the run folder.", file=sys.stderr)
+        print("Stopped. The run folder takes --resume and --eval.", file=sys.stderr)
         raise SystemExit(128 + caught[0])
 
 
@@ -1015,7 +1039,16 @@ def check_resumable(args: Args, saved: dict[str, Any]) -> None:
     for name, value in saved["args"].items():
         fixed = name not in [*FREE_FLAGS, "total_timesteps"]
         check(not fixed or getattr(args, name) == value, f"{flag(name, args)} contradicts the saved run's {value}")
-    check(args.total_timesteps >= saved["step"], f"{flag('total_timesteps', args)}: the run is at {saved['step']}")
+    reached = min(saved["step"], saved["args"]["total_timesteps"])
+    check(args.total_timesteps >= reached, f"{flag('total_timesteps', args)}: the run is at {saved['step']}")
+
+
+def host_memory() -> int:
+    """Bytes of memory in this machine or, if fewer, in its container."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # no container, or no limit
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return physical
 
 
 def check_settings(args: Args) -> None:
@@ -1044,9 +1077,9 @@ def check_settings(args: Args) -> None:
     check(args.eval_episodes or not args.eval, "--eval contradicts --eval-episodes 0")
     check(args.eval_episodes or not args.capture_video, "--capture-video contradicts --eval-episodes 0")
     check(not args.track or find_spec("wandb"), "--track needs `pip install wandb`")
-    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    need = args.workers * (3e8 + args.num_envs * args.replay_size * (3 * SIDE**2 + 8 * args.hidden_size))
-    sizes = ", ".join(flag(name, args) for name in ("workers", "num_envs", "buffer_size"))
+    replay = args.num_envs * args.replay_size * (3 * SIDE**2 + 8 * args.hidden_size)
+    need, room = args.workers * (replay + 3e8 + 250 * args.hidden_size**2), host_memory()  # and, roughly, all else
+    sizes = ", ".join(flag(name, args) for name in ("workers", "num_envs", "hidden_size", "buffer_size"))
     check(args.eval or need < room, f"{sizes} need {need / 1e9:,.1f} GB; this machine has {room / 1e9:.1f} GB")
 
 
@@ -1065,7 +1098,7 @@ def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any] | None]:
     return tyro.cli(Args, args=argv, default=base), saved
 
 
-def main(argv: list[str] | None = None, train: Callable[[Args, Shared, Run], None] = train) -> None:
+def main(argv: list[str] | None = None, launch: Callable[..., Generator[Report, None, None]] = in_workers) -> None:
     args, saved = parse_args(argv)
     check_settings(args)
     with closing(make_env(args.env)) as env:
@@ -1080,12 +1113,13 @@ def main(argv: list[str] | None = None, train: Callable[[Args, Shared, Run], Non
     with claim(folder, new=not saved):
         print(*(f"{key}: {value}" for key, value in (machine | {"run": folder}).items()), sep="\n", flush=True)
         if not args.eval:
+            saved = saved and load_checkpoint(folder)  # again: its last writer may have saved before we had the lock
             torch.manual_seed(args.seed)
             shared = Shared(args, load_agent(saved) if saved else Agent(args, env.num_actions))
             machine |= {package: version(package) for package in ("torch", "gymnasium")}
             machine["action_repeat"] = REPEAT if not isinstance(env, Gymnasium) or env.atari else 1
             with closing(Run(args, folder, shared, machine, saved)) as run:
-                train(args, shared, run)
+                train(args, shared, run, launch)
         evaluate(args, folder)
 
 

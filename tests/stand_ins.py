@@ -36,6 +36,15 @@ class Counter(gym.Env):
         return self.picture(), reward, ending in ("terminated", "nan"), ending == "truncated", {}
 
 
+class Choice(Counter):
+    """The second action always earns 1."""
+
+    def step(self, action):
+        picture, _, *rest = super().step(action)
+        return picture, float(action == 8), *rest
+
+
+gym.register("Choice-v0", Choice)
 gym.register("Counter-v0", Counter)
 gym.register("GrayCounter-v0", Counter, kwargs={"shape": (30, 40)})
 gym.register("PlanarCounter-v0", Counter, kwargs={"shape": (3, 64, 64), "dtype": np.float32})

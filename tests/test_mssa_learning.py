@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch import tensor
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import mssa_sac as m
@@ -188,8 +189,9 @@ def test_schedule_and_targets():
     ],
 )
 def test_fast_path_computes_what_the_plain_one_does(monkeypatch, bf16, compiled, mode, tolerance):
-    compile_ = torch.compile  # this back end traces like the GPU's, and needs no C++ compiler
-    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend="aot_eager", **options))
+    torch.compiler.reset()
+    compile_, backend = torch.compile, CompileCounterWithBackend("aot_eager")  # the GPU's tracing, without its kernels
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend=backend, **options))
     results = []
     for fast in (False, True):
         learner = make_learner(lambda_mode=mode, batch_size=64, learning_rate=0)
@@ -197,6 +199,7 @@ def test_fast_path_computes_what_the_plain_one_does(monkeypatch, bf16, compiled,
             m.accelerate(learner.agent, bf16, compiled)
         learner.update_critics()
         results.append((learner.update_all(), {n: p.grad for n, p in learner.agent.named_parameters()}))
+    assert (backend.frame_count > 5) == compiled
     (plain_losses, plain_grads), (losses, grads) = results
     torch.testing.assert_close(losses, plain_losses, rtol=tolerance / 5, atol=tolerance / 20)
     for name, expected in plain_grads.items():

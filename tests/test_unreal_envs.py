@@ -68,13 +68,14 @@ def test_health_gathering_trains_on_medkits_and_death():
     assert {outcome.reward for outcomes in episodes for outcome in outcomes[:-1]} == {0, 1}
 
 
-def test_atari_repeats_an_action_four_times_in_colour():
-    with closing(u.make_env("ale/pong-v5")) as env:
+@pytest.mark.parametrize("name", ["ale/pong-v5", "ale_py:ALE/Pong-v5", "PongNoFrameskip-v4", "ALE/Backgammon-v5"])
+def test_atari_repeats_an_action_four_times_in_colour(name):
+    with closing(u.make_env(name)) as env:
         env.reset(0)
         before = env.env.unwrapped.ale.getEpisodeFrameNumber()
         frame = env.step(0).frame
         assert env.env.unwrapped.ale.getEpisodeFrameNumber() - before == 4
-    assert (env.name, env.num_actions, frame.shape) == ("ALE/Pong-v5", 6, (84, 84, 3))
+    assert env.atari and frame.shape == (84, 84, 3)
     assert (frame[..., 0] != frame[..., 2]).any()
 
 

@@ -83,7 +83,10 @@ def test_shapes_at_the_papers_size():
         ("value", "pixel", {"cnn", "linear", "lstm", "value"}),
         ("value_replay", "pixel", {"cnn", "linear", "lstm", "value"}),
         ("reward_prediction", "pixel", {"cnn", "reward_head"}),
-        *(("control", kind, {"cnn", "linear", "lstm", "control_head"}) for kind in u.Args.__annotations__["control"].__args__),
+        *(
+            ("control", kind, {"cnn", "linear", "lstm", "control_head"})
+            for kind in u.Args.__annotations__["control"].__args__
+        ),
     ],
 )
 def test_gradient_paths(name, control, parts):
@@ -196,6 +199,14 @@ def test_adam_is_torchs_with_a_falling_rate():
         shared.push(0, weights.grad, steps=1)
     torch.testing.assert_close(shared.weights, weights)
     assert all(x.is_shared() for x in (shared.weights, shared.mean, shared.square, shared.updates))
+
+
+def test_a_lost_write_cannot_throw_a_weight_far():
+    shared = u.Shared(ARGS, u.Agent(ARGS, 2))
+    before = shared.weights.clone()
+    shared.mean.fill_(0.01)  # another worker's write, whose write to `square` has not arrived
+    shared.push(0, torch.zeros_like(before), steps=1)
+    assert (shared.weights - before).abs().max() < 4 * ARGS.learning_rate
 
 
 def test_gradients_are_clipped_and_do_not_accumulate(monkeypatch):

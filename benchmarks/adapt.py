@@ -1,0 +1,78 @@
+"""PAD (Hansen et al.): evaluate an MSSA run's agent while it keeps learning from its self-supervised losses.
+
+    python benchmarks/adapt.py DIR [--eval-episodes N] [--video-dir CLIPS]
+
+Each episode starts from a fresh copy of the agent, and no reward is used. Scores go to `adapted.json`.
+"""
+
+import copy
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import mssa_sac as mssa
+
+CROPS = 32  # of the newest transition, as in PAD
+
+
+class AdaptivePolicy:
+    """Before each action, one Adam step on the tasks that the agent was trained with."""
+
+    def __init__(self, agent: mssa.Agent, args: mssa.Args) -> None:
+        self.agent, self.args = copy.deepcopy(agent), args
+        weights = [p for p in self.agent.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.Adam(weights, args.learning_rate, fused=True)
+        self.seen: list[Tensor] = []  # this episode's stacks
+
+    def __call__(self, obs: Tensor) -> Tensor:
+        self.seen.append(obs.to(self.agent.log_alpha.device))
+        if len(self.seen) > 1:
+            self.optimizer.zero_grad()
+            self.loss().backward()
+            self.optimizer.step()
+        self.action = self.agent.act(obs)
+        return self.action
+
+    def crops(self, obs: Tensor) -> Tensor:
+        return mssa.random_crop(obs.expand(CROPS, -1, -1, -1), self.args.crop_size)
+
+    def task_latent(self, obs: Tensor) -> Tensor:
+        return self.agent.task_branch(self.agent.encoder.shared(obs))
+
+    def loss(self) -> Tensor:
+        agent, tasks, losses = self.agent, self.args.lambdas, []
+        before, after = self.crops(self.seen[-2]), self.crops(self.seen[-1])
+        if "inverse" in tasks:
+            predicted = agent.inverse_head(self.task_latent(before), self.task_latent(after))
+            losses.append(mssa.inverse_dynamics_loss(predicted, self.action))
+        if "rotation" in tasks:
+            rotated, turns = mssa.rotate(after)
+            losses.append(mssa.rotation_loss(agent.rotation_head(self.task_latent(rotated)), turns))
+        if "curl" in tasks:  # it needs negatives: the stacks before the newest
+            query, key = (mssa.random_crop(torch.cat(self.seen[-CROPS:]), self.args.crop_size) for _ in range(2))
+            losses.append(mssa.curl_loss(agent.encoder(query), agent.target_encoder(key), agent.curl_weight))
+        return torch.stack(losses).sum()
+
+
+def main(argv: list[str]) -> None:
+    mssa.check(argv and not argv[0].startswith("-"), __doc__.split("\n\n")[1].strip())
+    saved = mssa.load_checkpoint(folder := Path(argv[0]).expanduser())
+    clips = ["--video-dir", saved["args"]["video_dir"]] if saved["args"]["video_dir"] else []
+    args, _ = mssa.parse_args(["--eval", argv[0], *clips, *argv[1:]])
+    mssa.check_settings(args)
+    mssa.check_resumable(args, saved)
+    mssa.check(args.lambdas, f"{folder} was trained with no self-supervised task, so it has none to adapt with")
+    mssa.choose_renderer()
+    if args.video_dir:
+        mssa.load_clips(args.video_dir, args.eval_episodes, mssa.horizon(args) + 1, args.render_size)
+    agent = mssa.load_agent(saved).to(mssa.find_device(args.device))
+    torch.manual_seed(args.seed)
+    with mssa.claim(folder, new=False):  # one mode at a time, so that the seed fixes the crops
+        scores = mssa.evaluate(args, folder / "adapted", lambda: AdaptivePolicy(agent, args), at_once=False)
+        mssa.write_results(folder / "adapted.json", saved, scores)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,43 @@
+"""The columns of the papers' tables, each as the settings in which it differs from the full agent."""
+
+import math
+import random
+from typing import Any
+
+NO_ROT, NO_INV, NO_CURL, NO_GRAY = {"lambda_rot": 0}, {"lambda_inv": 0}, {"lambda_curl": 0}, {"gray_prob": 0}
+NO_PC, NO_RP, NO_VR = {"lambda_pc": 0}, {"lambda_rp": 0}, {"lambda_vr": 0}
+
+VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "mssa": {
+        "sac": NO_ROT | NO_INV | NO_CURL | NO_GRAY,
+        "rad": NO_ROT | NO_INV | NO_CURL,
+        "pad": {**NO_ROT, **NO_CURL, **NO_GRAY, "lambda_mode": "separate"},  # scored by adapt.py
+        "mssa": {},
+        "id-curl": NO_ROT,
+        "rot-curl": NO_INV,
+        "rot-id": NO_CURL,
+        "no-gray": NO_GRAY,
+        "joint": {"lambda_mode": "joint"},
+        "separate": {"lambda_mode": "separate"},
+    },
+    "unreal": {
+        "a3c": NO_PC | NO_RP | NO_VR,
+        "unreal": {},
+        "pc": NO_RP | NO_VR,
+        "rp": NO_PC | NO_VR,
+        "vr": NO_PC | NO_RP,
+        **{kind: {**NO_RP, **NO_VR, "control": kind} for kind in ("feature", "change", "reconstruction")},
+    },
+}
+
+# The robustness study draws these log-uniformly. Sample i is the same draw for both agents.
+STUDY = {"a3c-sampled": "a3c", "unreal-sampled": "unreal"}
+STUDY_RANGES = {"learning_rate": (1e-4, 5e-3), "ent_coef": (5e-4, 1e-2), "lambda_pc": (0.01, 0.1)}
+
+
+def settings_of(script: str, variant: str, seed: int) -> dict[str, Any]:
+    if variant not in STUDY:
+        return VARIANTS[script][variant]
+    draw = random.Random(seed).uniform
+    sampled = {name: float(f"{math.exp(draw(*map(math.log, ends))):.3g}") for name, ends in STUDY_RANGES.items()}
+    return sampled | VARIANTS[script][STUDY[variant]]
