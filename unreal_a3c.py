@@ -795,9 +795,10 @@ def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: l
     finally:
         for pipe in workers:
             pipe.close()  # a worker's next message fails, and it closes its environments
+        deadline = time.monotonic() + 5
         for worker in workers.values():
             if worker.pid:
-                worker.join(10)
+                worker.join(max(0, deadline - time.monotonic()))
                 with suppress(ProcessLookupError):
                     os.killpg(worker.pid, signal.SIGKILL)  # whatever is left of it, engines included
                 worker.kill()

@@ -1,6 +1,6 @@
 """Run every task x variant x seed, on this machine or on a Ray cluster. Flags after `--` go to the script.
 
-    python benchmarks/sweep.py --script mssa --envs walker-walk --variants sac mssa --seeds 1 2 3 --out DIR -- --preset quick
+    python benchmarks/sweep.py --script mssa --envs walker-walk --variants sac mssa --out DIR -- --preset quick
 
 A rerun skips finished runs and resumes cut ones. A failed run is reported, and does not stop the others.
 """
@@ -116,6 +116,7 @@ def main(argv: list[str]) -> None:
         import ray
 
         ray.init(sweep.ray, ignore_reinit_error=True)
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
         remote: Any = ray.remote(num_cpus=sweep.cpus, num_gpus=sweep.gpus)(execute_on_node)  # type: ignore
         code = {program.name: program.read_bytes()}
         code["benchmarks/adapt.py"] = Path(__file__).with_name("adapt.py").read_bytes()

@@ -87,9 +87,7 @@ class Cluster:
             for worker in workers:
                 ray.kill(worker)
         if updates:
-            print(
-                f"Each update moved {weights.nbytes / 1e6:.1f} MB each way and took {serving / updates * 1e3:.1f} ms here"
-            )
+            print(f"An update: {weights.nbytes / 1e6:.1f} MB each way, {serving / updates * 1e3:.1f} ms of this server")
 
 
 def main(argv: list[str]) -> None:
@@ -97,7 +95,8 @@ def main(argv: list[str]) -> None:
     cluster = tyro.cli(Cluster, args=argv[:cut])
     unreal.check(cluster.actors > 0, f"--actors {cluster.actors} must be at least 1")
     ray.init(cluster.address, ignore_reinit_error=True)
-    ray.cloudpickle.register_pickle_by_value(unreal)  # the nodes need the dependencies, and no copy of the script
+    for module in (unreal, sys.modules[__name__]):  # so the nodes need the dependencies, and no copy of our code
+        ray.cloudpickle.register_pickle_by_value(module)
     unreal.main(["--exp-name", f"unreal_ray_{cluster.actors}", *argv[cut + 1 :]], launch=cluster.launch)
 
 
