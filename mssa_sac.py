@@ -524,7 +524,7 @@ def actor_loss(q: Tensor, log_prob: Tensor, alpha: Tensor) -> Tensor:
 
 
 def temperature_loss(alpha: Tensor, log_prob: Tensor, target_entropy: float) -> Tensor:
-    """SAC's own (Haarnoja et al., Eq. 18), for the α of Eq. 5: it grows while the entropy is under its target."""
+    """SAC's own loss for the α of Eq. 5, which grows while the entropy is under its target. log_prob [B]."""
     return alpha * (-log_prob.detach().mean() - target_entropy)
 
 
@@ -534,7 +534,7 @@ def scale_gradient(x: Tensor, scale: float) -> Tensor:
 
 
 def compute_losses(agent: Agent, batch: Batch, args: Args, critics_only: bool) -> dict[str, Tensor]:
-    """Every loss of Eq. 9, with λ in its gradient and not in its value, from as few passes through the encoder as will do."""
+    """Every loss of Eq. 9, with λ in its gradient and not in its value. They share passes through the encoder."""
     encoder, alpha = agent.encoder, agent.log_alpha.exp()
     tasks = {} if critics_only else args.lambdas
 
@@ -579,7 +579,8 @@ def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Adam]:
     adam = partial(torch.optim.Adam, fused=args.accelerate, capturable=args.accelerate and agent.log_alpha.is_cuda)
     weights = [p for p in agent.parameters() if p.requires_grad and p is not agent.log_alpha]
     temperature = {"params": [agent.log_alpha], "lr": args.alpha_learning_rate, "betas": (0.5, 0.999)}
-    optimizers = {"agent": adam([{"params": weights}, temperature], lr=args.learning_rate)}
+    groups: list[dict[str, Any]] = [{"params": weights}, temperature]
+    optimizers = {"agent": adam(groups, lr=args.learning_rate)}
     if args.lambda_mode == "separate":
         optimizers |= {task: adam(agent.encoder.parameters(), lr=rate) for task, rate in args.lambdas.items()}
     return optimizers
@@ -782,13 +783,12 @@ def evaluate(
 FORMAT = {"script": "mssa_sac", "format_version": 1}
 CLIP_TYPES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv".split()
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
-FREE_FLAGS = (
-    ["eval", "resume", "run_dir", "eval_episodes", "video_dir", "capture_video", "checkpoint_seconds", "track", "device", "accelerate"]
-)
+FREE_FLAGS = """eval resume run_dir eval_episodes video_dir capture_video checkpoint_seconds track device
+    accelerate""".split()
 
 
 class Run:
-    """What a run writes while it trains: TensorBoard, `checkpoint.pt`, and in `resume/` all else that it needs to go on.
+    """What a run writes while it trains: TensorBoard, `checkpoint.pt`, and in `resume/` all else that resuming needs.
 
     Each save adds only the replay's new rows. `checkpoint.pt` is replaced last, and names the files that go with it.
     """
@@ -1119,11 +1119,12 @@ def check_settings(args: Args) -> None:
     }
     for names, (low, high) in limits.items():
         for name in names.split():
-            value = getattr(args, name)
-            allowed = (
-                f"{'above 0' if low == tiny else f'from {low}'} and {'finite' if high == inf else f'up to {high}'}"
+            value, least = getattr(args, name), "above 0" if low == tiny else f"from {low}"
+            most = "finite" if high == inf else f"up to {high}"
+            check(
+                value is None or (low <= value <= high and value < inf),
+                f"{flag(name, args)} must be {least} and {most}",
             )
-            check(value is None or (low <= value <= high and value < inf), f"{flag(name, args)} must be {allowed}")
     for part, whole in (("crop_size", "render_size"), ("shared_layers", "conv_layers")):
         check(getattr(args, part) <= getattr(args, whole), f"{flag(part, args)} exceeds {flag(whole, args)}")
     check(feature_side(args) > 0, f"{flag('crop_size', args)} is too small for {flag('conv_layers', args)}")

@@ -194,7 +194,8 @@ class Doom:
         return self.frame
 
     def look(self) -> None:
-        if state := self.game.get_state():  # a terminal has no picture, so the last one stays
+        state: Any = self.game.get_state()
+        if state is not None:  # a terminal has no picture, so the last one stays
             self.frame, self.health = shrink(state.screen_buffer), state.game_variables[0]
 
     def step(self, action: int) -> Outcome:
@@ -511,7 +512,8 @@ def pixel_change(frames: Tensor, cell: int = 4) -> Tensor:
     The slides say "absolute change in average intensity"; like the public code, we average the absolute change.
     """
     change = frames[1:].maximum(frames[:-1]) - frames[1:].minimum(frames[:-1])  # |difference|, safe in uint8
-    return F.avg_pool2d(change.flatten(3).float(), (cell, cell * frames.shape[4]))
+    strips = change.flatten(3).float().unflatten(2, (-1, cell)).sum(3)  # [T, B, H / cell, W * C]
+    return strips.unflatten(3, (-1, cell * frames.shape[4])).mean(4) / cell
 
 
 def control_loss(q: Tensor, actions: Tensor, rewards: Tensor, discounts: Tensor, real: Tensor) -> Tensor:
@@ -565,9 +567,8 @@ def compute_losses(agent: Agent, target_cnn: CNN, replay: Replay, args: Args) ->
     if args.lambda_vr:
         losses["value_replay"] = args.lambda_vr * value_loss(values[replayed], returns[replayed], real[replayed])
     if args.lambda_pc:
-        losses["control"] = args.lambda_pc * control_task(
-            agent, target_cnn, outputs[replayed], steps.at(replayed), args
-        )
+        control = control_task(agent, target_cnn, outputs[replayed], steps.at(replayed), args)
+        losses["control"] = args.lambda_pc * control
     if args.lambda_rp and (sample := replay.sample_skewed()):
         frames, rewards = sample
         losses["reward_prediction"] = args.lambda_rp * reward_prediction_loss(agent.predict_reward(frames), rewards)
@@ -593,8 +594,9 @@ class Shared:
         """Descend along a worker's gradient, which it took from `steps` agent steps."""
         rate = self.args.learning_rate * max(0, 1 - int(self.steps.sum()) / self.args.total_timesteps)
         if self.args.optimizer == "adam":
+            step = torch.zeros_like(gradient)
             adam(
-                [step := torch.zeros_like(gradient)], [gradient], [self.mean], [self.square], [], [self.updates], fused=True,
+                [step], [gradient], [self.mean], [self.square], [], [self.updates], fused=True,
                 lr=1.0, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
             )  # fmt: skip
             # Adam's steps are of order 1, but a race can keep a write to `mean` and lose that to `square`.
@@ -609,7 +611,7 @@ class Shared:
 
 
 class Actor:
-    """Environments that step together. `now` is their newest row, and `scores` gathers their finished episodes."""
+    """Environments that step together. `now` is their newest row, and `episodes` gathers their finished ones."""
 
     def __init__(self, envs: list[Env], hidden_size: int, seed: list[int]) -> None:
         policy_seed, *env_seeds = np.random.default_rng(seed).integers(2**31, size=1 + len(envs)).tolist()
@@ -721,14 +723,26 @@ class FoldedConv(nn.Conv2d):
         return F.conv2d(x, kernel, self.bias, stride=(stride, 1))
 
 
+class SteppingLSTM(nn.LSTM):
+    """The same LSTM. Its kernel for sequences repacks the weights at every call, which one step cannot repay."""
+
+    def forward(self, x: Any, state: Any = None) -> Any:
+        if len(x) > 1:
+            return super().forward(x, state)
+        h, c = torch.lstm_cell(x[0], (state[0][0], state[1][0]), *self.parameters())
+        return h[None], (h[None], c[None])
+
+
 def accelerate(agent: Agent, args: Args) -> Agent:
     """Hold a worker's copy of the trunks in bf16. The shared weights, the LSTM and the losses stay fp32."""
+    if not args.accelerate:
+        return agent
     for trunk in agent.modules():
         if isinstance(trunk, Trunk):
             trunk.to(precision(args))
-    for conv in agent.cnn.convs[::2] if args.accelerate else ():
-        conv.__class__ = FoldedConv
-    if args.accelerate and sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
+    agent.cnn.convs[0].__class__ = agent.cnn.convs[2].__class__ = FoldedConv
+    agent.lstm.__class__ = SteppingLSTM
+    if sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
     return agent
@@ -761,14 +775,14 @@ def evaluate(args: Args, folder: Path) -> None:
 
 FORMAT = {"script": "unreal_a3c", "format_version": 1}
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
-FREE_FLAGS = (
-    ["eval", "resume", "run_dir", "eval_episodes", "capture_video", "checkpoint_seconds", "track", "device", "accelerate", "workers"]
-)
+FREE_FLAGS = """eval resume run_dir eval_episodes capture_video checkpoint_seconds track device accelerate
+    workers""".split()
 
 
 def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: list[int]) -> Generator[Any, None, None]:
     """Run `job(rank, args, data)` in each worker process, and yield all that they yield until `stop` fills."""
-    context, workers = torch.multiprocessing.get_context("spawn"), {}
+    context = torch.multiprocessing.get_context("spawn")
+    workers: dict[Any, Any] = {}  # by our end of the pipe
     try:
         for rank in range(args.workers):
             ours, theirs = context.Pipe(duplex=False)
@@ -779,19 +793,20 @@ def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: l
             theirs.close()
         running = list(workers)
         while running and not stop:
-            for pipe in multiprocessing.connection.wait(running, timeout=0.2):
-                worker = workers[pipe]  # type: ignore[index]
+            ready: list[Any] = multiprocessing.connection.wait(running, timeout=0.2)
+            for pipe in ready:
+                worker = workers[pipe]
                 try:
-                    message = pipe.recv()  # type: ignore[union-attr]
+                    message = pipe.recv()
                 except EOFError:
-                    running.remove(pipe)  # type: ignore[arg-type]
+                    running.remove(pipe)
                     worker.join()
                     check(stop or worker.exitcode == 0, f"{worker.name} died with exit code {worker.exitcode}")
+                    continue
+                if isinstance(message, SystemExit):
+                    check(stop, f"{worker.name} failed: {message.code}")
                 else:
-                    if isinstance(message, SystemExit):
-                        check(stop, f"{worker.name} failed: {message.code}")
-                    else:
-                        yield message
+                    yield message
     finally:
         for pipe in workers:
             pipe.close()  # a worker's next message fails, and it closes its environments
@@ -1066,11 +1081,9 @@ def check_settings(args: Args) -> None:
     }
     for names, (low, high) in limits.items():
         for name in names.split():
-            value = getattr(args, name)
-            allowed = (
-                f"{'above 0' if low == tiny else f'from {low}'} and {'finite' if high == inf else f'up to {high}'}"
-            )
-            check(low <= value <= high and value < inf, f"{flag(name, args)} must be {allowed}")
+            value, least = getattr(args, name), "above 0" if low == tiny else f"from {low}"
+            most = "finite" if high == inf else f"up to {high}"
+            check(low <= value <= high and value < inf, f"{flag(name, args)} must be {least} and {most}")
     shortest = max(args.num_steps, 3 * bool(args.lambda_rp)) + 1
     check(args.replay_size >= shortest, f"{flag('buffer_size', args)} must hold a sequence of {shortest} frames")
     check(args.lambda_pc or args.control == "pixel", f"{flag('control', args)} contradicts --lambda-pc 0")

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import mssa_sac as mssa
 
 CROPS = 32  # of the newest transition, as in PAD

@@ -10,6 +10,7 @@ scores that DeepMind lists in google-deepmind/dqn_zoo.
 import csv
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -22,6 +23,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 from variants import STUDY, STUDY_RANGES, VARIANTS
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import mssa_sac
 import unreal_a3c
 from mssa_sac import check
@@ -53,6 +55,8 @@ def classify(run: Run) -> tuple[tuple[str, str], str]:
     changed.pop("total_timesteps", None)
     size = {"preset": settings["preset"]} if script == "mssa" else {"workers": run["machine"]["workers"]}
     flags = size | changed | {"total_timesteps": settings["total_timesteps"]}
+    if "video" in run["eval"]:
+        flags["video_dir"] = f"({' '.join(run['eval']['video']['clips'])})".replace("`", "'")
     return (script, " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())), variant
 
 
@@ -235,7 +239,7 @@ def main(folder: Path, /, out: Path) -> None:
     for index, ((script, flags), cells) in enumerate(sections.items(), 1):
         plot(cells, script, out / f"{script}-{index}.png")
         parts += [f"## {script.upper()}: `{flags}`", f"![Learning curves and final scores]({script}-{index}.png)"]
-        as_published = flags == "--preset paper --total-timesteps 100000"
+        as_published = flags.partition(" --video-dir")[0] == "--preset paper --total-timesteps 100000"
         parts += mssa_tables(cells, as_published) if script == "mssa" else unreal_tables(cells)
     (out / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     print(f"Wrote {out / 'report.md'}")

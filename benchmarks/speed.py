@@ -26,6 +26,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.utils.flop_counter import FlopCounterMode
 from variants import VARIANTS
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import mssa_sac as mssa
 import unreal_a3c as unreal
 

@@ -21,6 +21,7 @@ from typing import Any, Literal
 import tyro
 from variants import STUDY, VARIANTS, settings_of
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import mssa_sac
 import unreal_a3c
 from mssa_sac import check
@@ -57,7 +58,6 @@ def execute(program: Path, flags: list[str], folder: Path, adapt: bool, cores: i
     commands = [[program, *flags, "--resume" if (folder / "checkpoint.pt").exists() else "--run-dir", folder]]
     commands += [[program.parent / "benchmarks" / "adapt.py", folder]] * adapt
     env = {"OMP_NUM_THREADS": str(cores), "LP_NUM_THREADS": str(cores * (cores > 1))} | dict(os.environ)
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(program.parent), os.getenv("PYTHONPATH")]))
     with (folder / "log.txt").open("a") as log:
         return all(subprocess.call([sys.executable, *c], stdout=log, stderr=log, env=env) == 0 for c in commands)
 

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -17,6 +18,7 @@ import ray
 import torch
 import tyro
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import unreal_a3c as unreal
 
 
@@ -62,7 +64,8 @@ class Cluster:
         """Takes the place of the script's `in_workers`."""
         remote: Any = ray.remote(num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD")(Worker)  # type: ignore
         idle = [remote.remote(job, rank, args, shared.num_actions) for rank in range(self.actors)]
-        workers, busy, updates, serving = list(idle), {}, 0, 0.0
+        workers, updates, serving = list(idle), 0, 0.0
+        busy: dict[Any, Any] = {}  # workers, by the call that they are making
         try:
             while shared.pull()[1] < args.total_timesteps and not stop:
                 began, (weights, step) = time.monotonic(), shared.pull()

@@ -141,8 +141,10 @@ def test_feature_control_rewards_come_from_the_target_network():
     assert loss.item() == pytest.approx(400 * 3 * 0.5 * 2**2)
 
 
-def test_lstm_state_is_carried_reset_and_reproduced():
-    _, agent, replay, _ = collect(steps=50)
+@pytest.mark.parametrize("fast", [False, True])
+def test_lstm_state_is_carried_reset_and_reproduced(monkeypatch, fast):
+    monkeypatch.setattr(u, "precision", lambda args: torch.float32)
+    _, agent, replay, _ = collect(steps=50, agent=u.accelerate(u.Agent(ARGS, 2), replace(ARGS, accelerate=fast)))
     steps = replay.rollout_and_sample(9, sample=True)  # both halves start from a stored state, and end on a warm one
     outputs, _ = agent(steps)
     torch.testing.assert_close(outputs[:-1], steps.state[1:, :, 0])
