@@ -159,7 +159,7 @@ class Args:
 PRESETS = {
     "paper": Args(),
     "quick": Args(
-        preset="quick", total_timesteps=14_000, buffer_size=50_000, batch_size=64, learning_starts=500,
+        preset="quick", total_timesteps=16_000, buffer_size=50_000, batch_size=64, learning_starts=500,
         first_updates=0, learning_rate=5e-4, gamma=0.95, n_step=3, render_size=48, crop_size=44, conv_layers=4,
         shared_layers=3, filters=16, hidden_size=256, conv_init="orthogonal", pixel_mean=0.5, eval_episodes=10,
     ),
