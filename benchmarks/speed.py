@@ -13,6 +13,7 @@ import timeit
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -91,10 +92,17 @@ def mssa_sizes() -> None:
 def mssa_actions() -> None:
     """The paper claims that MSSA adds nothing to the time of an action, and that PAD does."""
     obs = torch.randint(256, (1, 9, 100, 100), dtype=torch.uint8)
+    policies: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
     for variant in ("sac", "mssa", "pad"):
         agent = mssa.Agent(args := mssa.Args(**VARIANTS["mssa"][variant]), 6).to(DEVICE)
-        policy = AdaptivePolicy(agent, args) if variant == "pad" else agent.act
-        show(f"An action in evaluation, {variant}", 1e3 * seconds(lambda act=policy: act(obs).cpu(), repeats=15), "ms")  # type: ignore[misc]
+        policies[variant] = AdaptivePolicy(agent, args) if variant == "pad" else agent.act
+
+    def act(variant: str) -> None:
+        policies[variant](obs).cpu()
+
+    rounds = [[seconds(partial(act, variant), repeats=5) for variant in policies] for _ in range(9)]
+    for variant, median in zip(policies, np.median(rounds, axis=0), strict=True):
+        show(f"An action in evaluation, {variant}", 1e3 * median, "ms")
 
 
 class DoomForBaseline(gym.Env):
@@ -136,6 +144,7 @@ def unreal_against_a2c() -> None:
         baseline = show("Stable-Baselines3 A2C", 6400 / seconds(lambda: a2c.learn(6400)), "steps a second")
     fast = unreal_rate("UNREAL, full replay", duration=15, warmup=100)
     show("UNREAL over A2C", fast / baseline, "x")
+    show("with 32 environments a worker", unreal_rate("UNREAL", num_envs=32, buffer_size=100) / baseline, "x")
     unreal_rate("UNREAL, replay still filling")
     show("UNREAL over its plain path", fast / unreal_rate("UNREAL, plain fp32", warmup=100, accelerate=False), "x")
     show(
@@ -165,7 +174,7 @@ def commands() -> None:
             command(f"{name} --help", script, "--help")
             command(f"{name}, one step", script, "--total-timesteps", 1, "--eval-episodes", 0, "--run-dir", folder)
             command(f"{name} --eval, 2 episodes a mode", script, "--eval", folder, "--eval-episodes", 2)
-            show(f"{name}, loading a checkpoint", seconds(lambda s=script, f=folder: s.load_checkpoint(f)), "s")  # type: ignore[misc]
+            show(f"{name}, loading a checkpoint", seconds(partial(script.load_checkpoint, folder)), "s")
         learner = mssa_learner(mssa.Args())
         learner.update()
         with closing(mssa.Run(learner.args, Path(scratch), learner, machine={}, resume=False)) as run:
