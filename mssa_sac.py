@@ -1031,6 +1031,19 @@ def deferred_signals() -> Iterator[list[int]]:
         raise SystemExit(128 + caught[0])
 
 
+def fresh_folder(args: Args) -> Path:
+    """CleanRL's name. Runs that start within one second take the next free ones."""
+    stamp = int(time.time())
+    while True:
+        folder = Path("runs", f"{args.env}__{args.exp_name}__{args.seed}__{stamp}".replace("/", "_"))
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except OSError as error:
+            check(os.path.isdir(folder), f"cannot make {folder}: {error.strerror}. Name another with --run-dir")
+        stamp += 1
+
+
 @contextmanager
 def claim(folder: Path, new: bool) -> Iterator[None]:
     """Hold the run folder against other processes. The lock ends with this process, however that ends."""
@@ -1177,8 +1190,7 @@ def main(argv: list[str] | None = None) -> None:
         args.video_dir = str(Path(args.video_dir).expanduser().absolute())
         load_clips(args.video_dir, args.eval_episodes, horizon(args) + 1, args.render_size)  # fail now, not in hours
 
-    name = f"{args.env}__{args.exp_name}__{args.seed}__{int(time.time())}".replace("/", "_")
-    folder = Path(args.eval or args.resume or args.run_dir or f"runs/{name}").expanduser()
+    folder = Path(args.eval or args.resume or args.run_dir or fresh_folder(args)).expanduser()
     machine = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "precision": "bf16" if args.accelerate and has_bf16(device) and not args.eval else "fp32",

@@ -2,7 +2,8 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "ale-py>=0.11", "av>=14.1", "dm_control>=1.0.31", "gymnasium>=1.1", "mujoco>=3.3.3", "numpy>=1.26",
-#     "opencv-python-headless>=4.10", "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0", "vizdoom>=1.3",
+#     "opencv-python-headless>=4.10", "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0",
+#     "vizdoom>=1.3.3",
 # ]
 # ///
 """UNREAL: an LSTM A3C agent with pixel control, reward prediction and value replay.
@@ -1030,6 +1031,19 @@ def deferred_signals() -> Iterator[list[int]]:
         raise SystemExit(128 + caught[0])
 
 
+def fresh_folder(args: Args) -> Path:
+    """CleanRL's name. Runs that start within one second take the next free ones."""
+    stamp = int(time.time())
+    while True:
+        folder = Path("runs", f"{args.env}__{args.exp_name}__{args.seed}__{stamp}".replace("/", "_"))
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except OSError as error:
+            check(os.path.isdir(folder), f"cannot make {folder}: {error.strerror}. Name another with --run-dir")
+        stamp += 1
+
+
 @contextmanager
 def claim(folder: Path, new: bool) -> Iterator[None]:
     """Hold the run folder against other processes. The lock ends with this process, however that ends."""
@@ -1120,8 +1134,7 @@ def main(argv: list[str] | None = None, launch: Callable[..., Generator[Report, 
     if saved:
         check_resumable(args, saved)
 
-    name = f"{args.env}__{args.exp_name}__{args.seed}__{int(time.time())}".replace("/", "_")
-    folder = Path(args.eval or args.resume or args.run_dir or f"runs/{name}").expanduser()
+    folder = Path(args.eval or args.resume or args.run_dir or fresh_folder(args)).expanduser()
     bf16 = precision(args) == torch.bfloat16 and not args.eval
     machine = {"device": "cpu", "precision": "bf16" if bf16 else "fp32", "workers": args.workers}
     with claim(folder, new=not saved):

@@ -144,9 +144,9 @@ def test_unreal_learns_on_a_cluster_that_loses_a_node(cluster, tmp_path):
 
     lost_at = []
     (thread := threading.Thread(target=lose_a_node, daemon=True)).start()
-    flags = "--env stand_ins:Choice-v0 --total-timesteps 4000 --learning-rate 0.01 --checkpoint-seconds 0.1"
+    flags = "--env stand_ins:Choice-v0 --total-timesteps 12000 --learning-rate 0.01 --checkpoint-seconds 0.1"
     flags += " --eval-episodes 10 --workers 1"
     unreal_ray.main(["--address", cluster.address, "--", *UNREAL, *flags.split(), "--run-dir", str(tmp_path)])
     thread.join()
-    assert lost_at[0] < 4000 <= results(tmp_path)["step"]
+    assert lost_at[0] < 12000 <= results(tmp_path)["step"]
     assert results(tmp_path)["eval"]["train"]["mean"] > 4.5  # of 5; chance is 2.5

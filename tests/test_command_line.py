@@ -71,6 +71,11 @@ def test_bad_input(script, flags, message):
     assert not os.listdir()
 
 
+@BOTH
+def test_runs_that_start_together_get_a_folder_each(script):
+    assert len({script.fresh_folder(script.Args()) for _ in range(3)}) == len(os.listdir("runs")) == 3
+
+
 def test_lab_must_be_built_from_source(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepmind_lab", None)
     with pytest.raises(SystemExit, match="built from source"):

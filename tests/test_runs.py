@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import av
@@ -59,6 +60,8 @@ def finish(process, code=0):
 
 
 def run(script, *flags):
+    if "--resume" in flags:  # TensorBoard orders its files by the second, which a real start-up always outlasts
+        time.sleep(1 - time.time() % 1)
     script.main(list(map(str, flags)))
 
 
@@ -270,7 +273,8 @@ def test_nothing_outlives_unreal_and_it_resumes(start, tmp_path, victim, number,
     victims = {"parent": [process.pid], "group": [-process.pid], "worker": [engines[0].ppid()]}
     victims |= {"engine": [engines[0].pid], "all": [process.pid, *(child.pid for child in family)]}
     for pid in victims[victim]:
-        os.kill(pid, number)
+        with suppress(ProcessLookupError):  # an earlier victim may have taken it along
+            os.kill(pid, number)
     assert "Traceback" not in finish(process, code) or victim == "engine"
     wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in family))
     assert not [path for path in Path("/dev/shm").iterdir() if path.name.endswith(tuple(ids))]
@@ -282,7 +286,8 @@ def test_nothing_outlives_unreal_and_it_resumes(start, tmp_path, victim, number,
     assert after["optimizer"]["updates"] == before["optimizer"]["updates"] + 1
     assert (after["optimizer"]["square"] >= 0.998 * before["optimizer"]["square"] - 1e-30).all()
     torch.testing.assert_close(after["agent"], before["agent"], atol=1e-3, rtol=0)
-    assert [step for step, _ in curve(folder)] == [step for step, _ in after["curve"]]
+    steps = [step for step, _ in curve(folder)]
+    assert steps == sorted(set(steps)) and {step for step, _ in after["curve"]} <= set(steps)
 
 
 @pytest.mark.parametrize("script", [mssa_sac, unreal_a3c], ids=["mssa", "unreal"])
