@@ -804,7 +804,7 @@ class Run:
         else:
             self.save()
         if args.preset == "paper" and learner.replay.device.type == "cpu":
-            print(f"On this CPU, about {self.estimate_hours():.2g} hours to go. `--preset quick` takes minutes.")
+            print(f"On this CPU, about {self.estimate_hours():.1f} hours to go. `--preset quick` takes minutes.")
         self.writer = open_tensorboard(args, folder, int(learner.replay.steps))
 
     @torch.no_grad()
