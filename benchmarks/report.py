@@ -1,4 +1,4 @@
-"""Tables and plots from every `results.json` under a folder.
+"""Tables and plots from every `results.json` and `adapted.json` under a folder.
 
     python benchmarks/report.py DIR --out DIR
 
@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import tyro
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from scipy import stats
 from variants import STUDY, STUDY_RANGES, VARIANTS
@@ -32,13 +33,14 @@ Run = dict[str, Any]
 Cells = dict[tuple[str, str], list[Run]]  # by task and variant
 MODES = ["train", "color_easy", "color_hard", "video"]
 BINS = 20  # points of a learning curve
+COLORS = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # ten strong ones, then their pale twins
 
 
 def published(name: str) -> list[dict[str, str]]:
     return list(csv.DictReader(Path(__file__).with_name(f"published_{name}.csv").read_text().splitlines()))
 
 
-def classify(run: Run) -> tuple[tuple[str, str], str]:
+def classify(run: Run, adapted: bool) -> tuple[tuple[str, str], str]:
     """A run's section, as its script and the flags that differ from the defaults, and its variant's name."""
     script, settings = run["script"].split("_")[0], run["settings"]
     defaults = asdict(mssa_sac.PRESETS[settings["preset"]] if script == "mssa" else unreal_a3c.Args())
@@ -50,8 +52,8 @@ def classify(run: Run) -> tuple[tuple[str, str], str]:
     variant = next(matches, " ".join(f"{name}={value}" for name, value in own.items()))
     if settings["exp_name"] in STUDY:
         variant, changed = settings["exp_name"], {k: v for k, v in changed.items() if k not in STUDY_RANGES}
-    if variant == "pad":  # the paper's PAD adapts at test time
-        variant, run["eval"] = ("pad", run.pop("adapted")) if "adapted" in run else ("pad, not adapted", run["eval"])
+    if adapted != (variant == "pad"):  # of the paper's agents, PAD alone adapts at test time
+        variant += ", adapted" if adapted else ", not adapted"
     changed.pop("total_timesteps", None)
     size = {"preset": settings["preset"]} if script == "mssa" else {"workers": run["machine"]["workers"]}
     flags = size | changed | {"total_timesteps": settings["total_timesteps"]}
@@ -62,13 +64,10 @@ def classify(run: Run) -> tuple[tuple[str, str], str]:
 
 def load(folder: Path) -> dict[tuple[str, str], Cells]:
     sections: dict[tuple[str, str], Cells] = defaultdict(lambda: defaultdict(list))
-    for path in sorted(folder.rglob("results.json")):
+    for path in sorted([*folder.rglob("results.json"), *folder.rglob("adapted.json")]):
         try:
             run = json.loads(path.read_bytes())
-            if path.with_name("adapted.json").exists():
-                adapted = json.loads(path.with_name("adapted.json").read_bytes())
-                run |= {"adapted": adapted["eval"]} if adapted["step"] == run["step"] else {}
-            section, variant = classify(run)
+            section, variant = classify(run, adapted=path.stem == "adapted")
         except (ValueError, KeyError, TypeError):
             mssa_sac.fail(f"{path} is damaged, or is not the results of either script")
         cell = sections[section][run["env"], variant]
@@ -76,8 +75,6 @@ def load(folder: Path) -> dict[tuple[str, str], Cells]:
             print(f"Left out {path}: it is unfinished, or repeats a seed")
             continue
         cell.append(run)
-        if "adapted" in run:
-            sections[section][run["env"], f"{variant}, adapted"].append(run | {"eval": run["adapted"]})
     found = {section: {key: runs for key, runs in cells.items() if runs} for section, cells in sections.items()}
     return {section: cells for section, cells in sorted(found.items()) if cells}
 
@@ -206,7 +203,7 @@ def plot(cells: Cells, script: str, path: Path) -> None:
         here = [variant for variant in variants if (env, variant) in cells]
         modes = [mode for mode in MODES if any(scores(cells[env, variant], mode) for variant in here)]
         for i, variant in enumerate(here):
-            (steps, curves), color = mean_curve(cells[env, variant]), f"C{variants.index(variant)}"
+            (steps, curves), color = mean_curve(cells[env, variant]), COLORS[variants.index(variant) % len(COLORS)]
             left.plot(steps, curves.mean(0), ".-", color=color, label=variant)
             left.fill_between(steps, curves.min(0), curves.max(0), color=color, alpha=0.12, linewidth=0)
             for j, mode in enumerate(modes):

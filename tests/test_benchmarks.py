@@ -68,6 +68,16 @@ def test_report_names_the_robust_variants(tmp_path):
     assert f"| no-gray | {' | '.join(names)} |" in section and "|  | 1 | 2 | 3 |\n" in section
 
 
+def test_report_shows_scores_with_and_without_adaptation(tmp_path):
+    for name, plain, adapted in [("pad", 1, 2), ("mssa", 3, 4)]:
+        path = write_run(tmp_path, mssa_sac, plain, **variants.VARIANTS["mssa"][name])
+        scores = {"train": {"mean": adapted, "std": 0, "returns": [adapted]}}
+        path.with_name("adapted.json").write_text(json.dumps(json.loads(path.read_text()) | {"eval": scores}))
+    [section] = make_report(tmp_path)
+    assert "| pad | mssa | id-curl | rot-curl | rot-id | no-gray | mssa, adapted | pad, not adapted |" in section
+    assert "| walker-walk |  |  | 2 | 3 |  |  |  |  | 4 | 1 |" in section
+
+
 @pytest.mark.slow
 def test_pictures(tmp_path):
     for script in ("mssa_sac", "unreal_a3c"):
