@@ -50,12 +50,13 @@ def test_inline_metadata_lists_what_the_script_imports(script):
     nodes = list(ast.walk(ast.parse((ROOT / script).read_text())))
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules = {module.split(".")[0] for module in modules} - sys.stdlib_module_names
+    modules -= {"OpenGL", "pydantic_core", "wandb", "deepmind_lab"}  # two come with other packages, two are optional
+    modules |= {"tensorboard", "mujoco"}  # through torch and dm_control
     owners = packages_distributions()
-    imported = {name(owner) for module in modules for owner in owners.get(module.split(".")[0], [])}
-    imported |= {"tensorboard", "mujoco"}  # through torch and dm_control
-    imported -= {"pyopengl", "pydantic-core", "wandb"}  # dm_control and pydantic bring two; --track asks for wandb
-    assert header(script)["dependencies"] == [line for line in REQUIREMENTS if name(line) in imported]
-    assert imported <= set(map(name, REQUIREMENTS))
+    needed = {module: [line for line in REQUIREMENTS if name(line) in map(name, owners[module])] for module in modules}
+    assert all(needed.values()), needed
+    assert header(script)["dependencies"] == sorted(line for lines in needed.values() for line in lines)
 
 
 @BOTH
