@@ -7,12 +7,10 @@ Each episode starts from a fresh copy of the agent, and no reward is used. Score
 
 import copy
 import sys
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import mssa_sac as mssa
 
 CROPS = 32  # of the newest transition, as in PAD
@@ -59,20 +57,18 @@ class AdaptivePolicy:
 
 def main(argv: list[str]) -> None:
     mssa.check(argv and not argv[0].startswith("-"), __doc__.split("\n\n")[1].strip())
-    saved = mssa.load_checkpoint(folder := Path(argv[0]).expanduser())
-    clips = ["--video-dir", saved["args"]["video_dir"]] if saved["args"]["video_dir"] else []
-    args, _ = mssa.parse_args(["--eval", argv[0], *clips, *argv[1:]])
-    mssa.check_settings(args)
-    mssa.check_resumable(args, saved)
+    clips = mssa.load_checkpoint(folder := mssa.run_folder(argv[0]))["args"]["video_dir"]
+    args, _ = mssa.parse_args([f"--eval={folder}", *(["--video-dir", clips] if clips else []), *argv[1:]])
     mssa.check(args.lambdas, f"{folder} was trained with no self-supervised task, so it has none to adapt with")
     mssa.check(not args.has_student, f"{folder} acts through the student of --robust, which has no task to adapt with")
-    if args.video_dir:
-        mssa.TestEnv(args, "video").close()  # fail now
-    agent = mssa.load_agent(saved).to(mssa.find_device(args.device))
-    torch.manual_seed(args.seed)
-    with mssa.claim(folder):  # one mode at a time, so that the seed fixes the crops
-        scores = mssa.evaluate(args, folder / "adapted", lambda: AdaptivePolicy(agent, args), at_once=False)
-        mssa.write_results(folder / "adapted.json", saved, scores)
+    with mssa.claim(folder):
+        agent = mssa.load_agent(saved := mssa.load_checkpoint(folder)).to(mssa.find_device(args.device))
+        mssa.write_results(folder / "results.json", saved, {})  # it names the weights that the folder holds now
+        for mode in mssa.find_modes(args):
+            torch.manual_seed(args.seed)  # which fixes the crops
+            film = folder / "adapted" / "videos" / f"{mode}.mp4" if args.capture_video else None
+            score = mssa.score(args, mode, lambda: AdaptivePolicy(agent, args), film)
+            mssa.write_results(folder / "adapted.json", saved, {mode: score})
 
 
 if __name__ == "__main__":
