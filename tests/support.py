@@ -2,12 +2,15 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import av
 import numpy as np
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import mssa_sac
 
 TESTS = Path(__file__).parent
 MSSA = """--env cartpole-balance --preset quick --action-repeat 100 --learning-starts 12 --first-updates 5
@@ -69,3 +72,25 @@ def write_clip(path, colors, width=64, height=36, codec="mpeg4"):
         for color in colors:
             clip.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((height, width, 3), color, np.uint8))))
         clip.mux(stream.encode())
+
+
+TINY = mssa_sac.Args(
+    render_size=20, crop_size=16, conv_layers=3, shared_layers=2, filters=8, hidden_size=32, batch_size=16,
+    buffer_size=64, conv_init="orthogonal", pixel_mean=0.5, accelerate=False,
+)  # fmt: skip
+
+
+def make_learner(device="cpu", frozen=False, **flags):
+    """A tiny MSSA learner with 39 random transitions. A frozen one takes steps of size 0."""
+    learner = mssa_sac.Learner(args := replace(TINY, **flags), 2, 250, torch.device(device))
+    for age in range(40):
+        frame = torch.randint(256, (3, args.render_size, args.render_size), dtype=torch.uint8)
+        learner.replay.add(mssa_sac.Row(frame, 2 * torch.rand(2) - 1, torch.rand(()).item(), age=age))
+    for group in (group for adam in learner.adams.values() for group in adam.param_groups if frozen):
+        group["lr"] = 0.0
+    return learner
+
+
+def part(name):
+    """The part of MSSA's agent that a weight belongs to."""
+    return ".".join(name.split(".")[: 2 if name.startswith("encoder") else 1])

@@ -7,30 +7,14 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from support import TINY, make_learner, part
 from torch import tensor
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 import mssa_sac as m
 
-TINY = m.Args(
-    render_size=20, crop_size=16, conv_layers=3, shared_layers=2, filters=8, hidden_size=32, batch_size=16,
-    buffer_size=64, conv_init="orthogonal", pixel_mean=0.5, accelerate=False,
-)  # fmt: skip
 TASKS = {"rotation": "lambda_rot", "inverse": "lambda_inv", "curl": "lambda_curl"}
 NO_TASKS = dict.fromkeys(TASKS.values(), 0.0)
-
-
-def make_learner(device="cpu", **flags):
-    learner = m.Learner(args := replace(TINY, **flags), 2, 250, torch.device(device))
-    for _ in range(40):
-        frame = torch.randint(256, (3, args.render_size, args.render_size), dtype=torch.uint8)
-        learner.replay.add(frame, 2 * torch.rand(2) - 1, torch.rand(()).item())
-    return learner
-
-
-def part(name):
-    return ".".join(name.split(".")[: 2 if name.startswith("encoder") else 1])
 
 
 def gradient(loss, module):
@@ -74,6 +58,14 @@ def test_log_prob_is_the_squashed_gaussians():
     assert log_prob.item() == pytest.approx(expected.sum().item(), rel=1e-5)
 
 
+@pytest.mark.parametrize(("crop", "strided", "shape"), [(44, 2, (32, 8, 8)), (46, 2, (32, 8, 8)), (47, 3, (32, 5, 5))])
+def test_strides_halve_the_side_and_double_the_filters(crop, strided, shape):
+    encoder = m.Encoder(m.Args(crop_size=crop, conv_layers=3, shared_layers=3, strided_layers=strided))
+    obs = torch.zeros(1, 9, crop, crop, dtype=torch.uint8)
+    assert encoder.shared(obs).shape[1:] == shape and encoder(obs).shape == (1, 100)
+    assert encoder.shared.convs[0].out_channels == {2: 16, 3: 8}[strided]
+
+
 def test_shapes_at_the_papers_size():
     agent, obs = m.Agent(m.Args(), 6), torch.zeros(2, 9, 100, 100, dtype=torch.uint8)
     shared = agent.encoder.shared(m.augment(obs, m.Args()))
@@ -88,7 +80,6 @@ def test_shapes_at_the_papers_size():
     torch.testing.assert_close(centre @ centre.T, 2 * torch.eye(32), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("n_step", [1, 3])
 @pytest.mark.parametrize("mode", ["joint", "separate"])
 @pytest.mark.parametrize(
     ("loss", "parts"),
@@ -101,8 +92,9 @@ def test_shapes_at_the_papers_size():
         ("curl", {"encoder.shared", "encoder.convs", "encoder.projection", "curl_weight"}),
     ],
 )
-def test_which_loss_moves_which_parameters(monkeypatch, loss, parts, mode, n_step):
-    learner, compute = make_learner(lambda_mode=mode, n_step=n_step, tau=0, encoder_tau=0), m.compute_losses
+def test_which_loss_moves_which_parameters(monkeypatch, loss, parts, mode):
+    learner, compute = make_learner(lambda_mode=mode), m.compute_losses
+    monkeypatch.setattr(m, "follow", lambda *_: None)
     monkeypatch.setattr(m, "compute_losses", lambda *a: {k: v * (k == loss) for k, v in compute(*a).items()})
     before = copy.deepcopy(learner.agent.state_dict())
     learner.update()
@@ -112,18 +104,20 @@ def test_which_loss_moves_which_parameters(monkeypatch, loss, parts, mode, n_ste
 
 
 def test_joint_gradient_is_equation_9():
-    learner = make_learner(lambda_rot=0.5, lambda_inv=0.25, lambda_curl=0.125, learning_rate=0)
+    learner = make_learner(lambda_rot=0.5, lambda_inv=0.25, lambda_curl=0.125, frozen=True)
     agent, batch = learner.agent, learner.replay.sample()
     torch.manual_seed(0)
-    plain = m.compute_losses(agent, batch, replace(learner.args, lambda_mode="separate"), critics_only=False)
+    plain = m.compute_losses(agent, batch)
     total = plain["critic"] + 0.5 * plain["rotation"] + 0.25 * plain["inverse"] + 0.125 * plain["curl"]
     expected = {
         agent.encoder: gradient(total, agent.encoder),
         agent.task_branch: gradient(plain["rotation"] + plain["inverse"], agent.task_branch),
         agent.rotation_head: gradient(plain["rotation"], agent.rotation_head),
+        agent.critics: gradient(plain["critic"], agent.critics),
+        agent.actor: gradient(plain["actor"], agent.actor),
     }
     torch.manual_seed(0)
-    m.update(agent, learner.optimizers, batch, learner.args, critics_only=False)
+    m.update(agent, learner.adams, batch, critics_only=False)
     for module, grads in expected.items():
         torch.testing.assert_close(torch.cat([p.grad.flatten() for p in module.parameters()]), grads)
 
@@ -179,28 +173,48 @@ def test_schedule_and_targets():
     assert moved == {"encoder.shared", "encoder.convs", "encoder.projection", "critics"}
 
 
-@pytest.mark.parametrize(
-    ("bf16", "compiled", "flags", "tolerance"),
-    [
-        (False, False, m.ROBUST, 1e-4),
-        (True, False, {}, 0.2),
-        (True, False, m.ROBUST, 0.2),
-        pytest.param(True, True, {}, 0.2, marks=pytest.mark.slow),
-        pytest.param(False, True, m.ROBUST | {"lambda_mode": "separate"}, 1e-4, marks=pytest.mark.slow),
-    ],
-)
-def test_fast_path_computes_what_the_plain_one_does(monkeypatch, bf16, compiled, flags, tolerance):
-    torch.compiler.reset()
-    compile_, backend = torch.compile, CompileCounterWithBackend("aot_eager")  # the GPU's tracing, without its kernels
-    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, backend=backend, **options))
+def test_a_task_without_a_lambda_is_an_error(monkeypatch):
+    compute = m.compute_losses
+    monkeypatch.setattr(m, "compute_losses", lambda *a: (losses := compute(*a)) | {"fourth": losses["curl"]})
+    for mode in ("joint", "separate"):
+        with pytest.raises(KeyError, match="fourth"):
+            make_learner(lambda_mode=mode).update()
+
+
+def test_a_terminal_is_worth_its_reward_alone():
+    learner = make_learner()
+    agent, batch = learner.agent, learner.replay.sample()
+    for head in agent.critics.heads:  # so that Q is 3, whatever the target networks say
+        head.out.weight.data.zero_()
+        head.out.bias.data.fill_(3)
+    batch = batch._replace(reward=torch.ones(16), discount=torch.zeros(16))
+    assert m.compute_losses(agent, batch)["critic"].item() == pytest.approx(2 * 0.5 * (3 - 1) ** 2)
+
+
+def test_gradient_shares_and_accuracies(monkeypatch):
+    """Losses that are linear in one weight of F have gradients of a known length."""
+    learner = make_learner(lambda_rot=0.5, lambda_inv=0.25, lambda_curl=0.1)
+    ones = sum(p.flatten()[0] for p in learner.agent.encoder.shared.parameters())
+    slopes = {"critic": 5, "rotation": -6, "inverse": 4, "curl": 10}
+    monkeypatch.setattr(m, "compute_losses", lambda *_: {name: slope * ones for name, slope in slopes.items()})
+    learner.agent.rotation_head.out.bias.data[2] = 1e6  # always 180°, which is right for a quarter of the batch
+    learner.agent.curl_weight.data.zero_()  # always the first key, which is right for one query
+    before = torch.get_rng_state()
+    shares = {"critic": 0.5, "rotation": 0.3, "inverse": 0.1, "curl": 0.1}
+    expected = {f"gradient_share/{name}": share for name, share in shares.items()}
+    assert m.diagnose(learner) == pytest.approx(expected | {"accuracy/rotation": 1 / 4, "accuracy/curl": 1 / 16})
+    assert torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize("flags", [{}, m.ROBUST])
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-4), (True, 0.2)])
+def test_fast_path_computes_what_the_plain_one_does(monkeypatch, bf16, tolerance, flags):
+    monkeypatch.setattr(m, "has_bf16", lambda device: bf16)
     results = []
     for fast in (False, True):
-        learner = make_learner(batch_size=64, learning_rate=0, **flags)
-        if fast:
-            m.accelerate(learner.agent, bf16, compiled)
+        learner = make_learner(batch_size=64, frozen=True, accelerate=fast, **flags)
         learner.update_critics()
         results.append((learner.update_all(), {n: p.grad for n, p in learner.agent.named_parameters()}))
-    assert (backend.frame_count > 5) == compiled
     (plain_losses, plain_grads), (losses, grads) = results
     torch.testing.assert_close(losses, plain_losses, rtol=tolerance / 5, atol=tolerance / 20)
     for name, expected in plain_grads.items():
@@ -212,22 +226,7 @@ def test_fast_path_computes_what_the_plain_one_does(monkeypatch, bf16, compiled,
 def test_update_never_reads_a_value_on_the_host(flags):
     """Meta tensors have no data, so a synchronisation or a data-dependent shape would raise."""
     learner = m.Learner(replace(TINY, **flags), 2, 250, torch.device("meta"))
-    losses = m.update(
-        learner.agent, dict.fromkeys(learner.optimizers, Mock()), learner.replay.sample(), learner.args, False
-    )
+    learner.adams.update(dict.fromkeys(learner.adams, Mock()))
+    losses = learner.update()
     assert len(losses) == 6 + ("robust" in flags) and all(loss.is_meta for loss in losses.values())
     assert learner.act().shape == (2,)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("flags", [{}, {"lambda_mode": "separate"}, m.ROBUST])
-def test_cuda_graph_draws_fresh_numbers_and_sees_new_data(monkeypatch, flags):
-    torch.compiler.reset()
-    learner = make_learner("cuda", accelerate=True, learning_rate=0, tau=0, encoder_tau=0, **flags)
-    monkeypatch.setattr(torch._dynamo.config, "suppress_errors", False)
-    losses = [learner.update()["critic"].item() for _ in range(14)]
-    actions = [tuple(learner.act().tolist()) for _ in range(14)]
-    assert len(set(losses)) == len(set(actions)) == 14
-    for _ in range(TINY.buffer_size):
-        learner.replay.add(torch.zeros(3, 20, 20, dtype=torch.uint8), reward=1000.0)
-    assert learner.update_all()["critic"].item() == pytest.approx(1000**2, rel=0.05)

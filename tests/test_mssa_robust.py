@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_mssa_learning import make_learner, part
+from support import make_learner, part
 from torch.nn.utils import parameters_to_vector
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -55,7 +55,7 @@ def test_student_loss(monkeypatch):
     teacher = agent.actor(agent.encoder.convs(agent.encoder.shared(obs)))[0]
     errors = [agent.student(obs[None, i] if i < 2 else 255 - obs[None, i])[0] - teacher[i] for i in range(8)]
     expected = sum(error.square().sum() for error in errors) / (8 * 2)
-    torch.testing.assert_close(m.student_loss(agent, batch, learner.args), expected)
+    torch.testing.assert_close(m.student_loss(agent, batch), expected)
 
 
 def test_a_student_changes_nothing_in_the_rest_of_the_agent():
@@ -106,5 +106,6 @@ def test_robust_is_one_switch_that_flags_override(preset):
     assert (plain.color_std, plain.texture_prob) == (0, 0)
     assert robust == replace(plain, robust=True, color_std=0.5, texture_prob=0.75)
     assert ablated == replace(robust, color_std=0)
+    assert m.Args(preset=preset, robust=True) == robust
     with pytest.raises(SystemExit, match="--robust has all its parts at 0"):
         m.check_settings(replace(plain, robust=True))

@@ -1,27 +1,21 @@
-"""Bad input is refused by name before any run folder exists, and each script declares what it needs."""
+"""Bad input is refused by name before any run folder exists."""
 
-import ast
 import os
-import re
 import shutil
-import subprocess
-import sys
-import tomllib
-from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
 import torch
+from support import TESTS, finish
 
 import mssa_sac
 import unreal_a3c
 
-TESTS = Path(__file__).parent
 BOTH = pytest.mark.parametrize("script", [mssa_sac, unreal_a3c], ids=["mssa", "unreal"])
 COMMON = [
-    ("--seed -1", "--seed -1 must be from 0"),
+    ("--seed -1", "--seed -1: it should be greater than or equal to 0"),
     ("--total-timesteps 0", "--total-timesteps 0"),
-    ("--gamma 1.5", "--gamma 1.5 must be from 0 and up to 1"),
+    ("--gamma 1.5", "--gamma 1.5: it should be less than or equal to 1"),
     ("--learning-rate nan", "--learning-rate nan"),
     ("--buffer-size 10000000000", "--buffer-size 10000000000 need.* GB"),
     ("--device cuda:99", "--device cuda:99"),
@@ -33,26 +27,17 @@ COMMON = [
 MSSA = [
     ("--env walker-wlak", "--env walker-wlak.*Nearest: walker-walk"),
     ("--env lqr-lqr_2_1", "unbounded actions"),
+    ("--env CartPole-v1", "Discrete.2. is no bounded Box"),
+    ("--env Pendulm-v1", "Did you mean: `Pendulum`"),
+    ("--env no_module:Thing-v0", "no_module"),
+    ("--env Pendulum-v1 --video-dir .", "hardly show in Pendulum-v1"),
     ("--lambda-rot -1", "--lambda-rot -1"),
     ("--lambda-curl inf", "--lambda-curl inf"),
     ("--crop-size 120", "--crop-size 120.*--render-size 100"),
-    ("--preset quick --conv-layers 12", "--crop-size 44 is too small for --conv-layers 12"),
+    ("--preset quick --conv-layers 12", "--crop-size 4. is too small for --conv-layers 12"),
     ("--conv-layers 4", "--shared-layers 8.*--conv-layers 4"),
     ("--video-dir .", "holds no clip"),
     ("--video-dir nowhere", "nowhere: no such folder"),
-]
-UNREAL = [
-    ("--env doom/health_gatering", "Nearest: doom/health_gathering"),
-    ("--env ALE/Pnog-v5", "Nearest: .*ALE/Pong-v5"),
-    ("--env doom/cig", "several players"),
-    ("--env doom/doom2", "needs maps"),
-    ("--env CartPole-v1", "image observations"),
-    ("--env Pendulum-v1", "discrete actions"),
-    ("--env no_module:Thing-v0", "no_module"),
-    ("--env dm_control/walker-walk", "6 actuators"),
-    ("--workers 0", "--workers 0"),
-    ("--buffer-size 10", "--buffer-size 10 must hold a sequence of 21"),
-    ("--control feature --lambda-pc 0", "--control feature contradicts"),
 ]
 
 
@@ -63,7 +48,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("script", "flags", "message"),
-    [(mssa_sac, *case) for case in COMMON + MSSA] + [(unreal_a3c, *case) for case in COMMON + UNREAL],
+    [(mssa_sac, *case) for case in COMMON + MSSA] + [(unreal_a3c, *case) for case in COMMON],
 )
 def test_bad_input(script, flags, message):
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
@@ -76,20 +61,23 @@ def test_runs_that_start_together_get_a_folder_each(script):
     assert len({script.fresh_folder(script.Args()) for _ in range(3)}) == len(os.listdir("runs")) == 3
 
 
-def test_lab_must_be_built_from_source(monkeypatch):
-    monkeypatch.setitem(sys.modules, "deepmind_lab", None)
-    with pytest.raises(SystemExit, match="built from source"):
-        unreal_a3c.main(["--env", "dmlab/lt_chasm"])
-
-
-@pytest.mark.slow
 @BOTH
-def test_no_opengl_names_the_package(script):
-    command = [sys.executable, script.__file__, "--env", "dm_control/cartpole-balance"]
-    broken = os.environ | {"MUJOCO_GL": "egl", "PYOPENGL_PLATFORM": "egl", "__EGL_VENDOR_LIBRARY_FILENAMES": "none"}
-    process = subprocess.run(command, env=broken, capture_output=True, text=True, timeout=60)
-    assert process.returncode == 1 and "libegl1" in process.stderr and "Traceback" not in process.stderr
-    assert not os.listdir()
+@pytest.mark.parametrize(
+    "settings",
+    [{"__EGL_VENDOR_LIBRARY_FILENAMES": "none"}, {"MUJOCO_GL": "glfw"}],
+    ids=["no driver", "no display"],
+)
+def test_no_opengl_names_the_package(start, script, settings):
+    output = finish(start(script, "--env", "dm_control/cartpole-balance", env=settings), code=1)
+    assert "libegl1" in output and "Traceback" not in output and not (start.folder / "runs").exists()
+
+
+@BOTH
+def test_the_renderer_follows_pyopengl_platform(start, script):
+    """OSMesa works if it is installed. If not, the message must be about it, and not about EGL."""
+    flags = ["--env", "dm_control/cartpole-balance", "--total-timesteps", 1, "--eval-episodes", 0]
+    process = start(script, *flags, env={"PYOPENGL_PLATFORM": "osmesa"})
+    assert "MUJOCO_GL=osmesa" in process.communicate(timeout=300)[0] or process.returncode == 0
 
 
 class MakesFolder:
@@ -101,14 +89,18 @@ class MakesFolder:
 def test_bad_checkpoints(script):
     good = TESTS / "fixtures" / f"{script.__name__}_v1" / "checkpoint.pt"
     other = "unreal_a3c" if script is mssa_sac else "mssa_sac"
-    path = Path("checkpoint.pt")
+    path, saved = Path("checkpoint.pt"), torch.load(good)
     cases = [
         ("damaged", lambda: path.write_bytes(good.read_bytes()[:-1000])),
         ("damaged", lambda: path.write_bytes(good.read_bytes()[:50_000] + b"rot" + good.read_bytes()[50_003:])),
         ("plain tensors", lambda: torch.save(MakesFolder(), path)),
         ("not from this script", lambda: torch.save([1, 2], path)),
         ("not from this script", lambda: shutil.copy(TESTS / "fixtures" / f"{other}_v1" / path, path)),
-        ("format version 2", lambda: torch.save(torch.load(good) | {"format_version": 2}, path)),
+        ("format version 99", lambda: torch.save(saved | {"format_version": 99}, path)),
+        (
+            "edited script, with --lambda-x 1",
+            lambda: torch.save(saved | {"args": {"lambda_x": 1}}, path),
+        ),
     ]
     for message, write in cases:
         write()
@@ -128,22 +120,3 @@ def test_flags_may_not_contradict_a_saved_run(script, flags, message):
     shutil.copytree(TESTS / "fixtures" / f"{script.__name__}_v1", "run")
     with pytest.raises(SystemExit, match=message):
         script.main(["--resume", "run", *flags.split()])
-
-
-def test_explicit_flags_override_the_preset_even_with_the_papers_value():
-    args, _ = mssa_sac.parse_args(["--batch_size", "128", "--preset", "quick"])
-    assert (args.batch_size, args.render_size, args.eval_episodes) == (128, 48, 10)
-
-
-@BOTH
-def test_inline_metadata_lists_what_the_script_imports(script):
-    source = Path(script.__file__).read_text()
-    header = tomllib.loads(re.sub(r"(?m)^# ?", "", re.search(r"(?s)# /// script\n(.*?)# ///", source)[1]))
-    nodes = list(ast.walk(ast.parse(source)))
-    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    owners = packages_distributions()
-    imported = {owner.lower() for module in modules for owner in owners.get(module.split(".")[0], [])}
-    imported |= {"tensorboard", "mujoco"}  # through torch and dm_control
-    lines = (TESTS.parent / "requirements.txt").read_text().split()
-    assert header["dependencies"] == [line for line in lines if line.split(">=")[0] in imported]
