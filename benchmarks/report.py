@@ -1,245 +1,231 @@
-"""Tables and plots from every `results.json` and `adapted.json` under a folder.
+"""Tables and plots from every `results.json` and every gathered `.jsonl` file under a folder.
 
     python benchmarks/report.py DIR --out DIR
 
-Runs share a section only if all their settings agree, apart from the task, the seed and what makes the variant.
-`published_mssa.csv` holds Tables II to V of the MSSA paper. `published_atari.csv` holds the random and human
-scores that DeepMind lists in google-deepmind/dqn_zoo.
+Runs share a section only if their settings agree, apart from the task, its length, the seed and what makes the agent.
 """
 
-import csv
-import json
 import re
-import sys
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import gather
+import matplotlib
+import measures
 import numpy as np
+import plots
 import tyro
-from matplotlib import colormaps
-from matplotlib.figure import Figure
-from scipy import stats
-from variants import STUDY, STUDY_RANGES, VARIANTS
+from measures import ATARI, Row, Run, interquartile_mean, mean_and_interval, mean_and_std, number, paper_figure
+from plots import Tasks
+from variants import SCRIPTS, STUDY, STUDY_RANGES, VARIANTS, as_flags, settings_of, variants_of
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import mssa_sac
-import unreal_a3c
 from mssa_sac import check
 
-Run = dict[str, Any]
-Cells = dict[tuple[str, str], list[Run]]  # by task and variant
-MODES = ["train", "color_easy", "color_hard", "video"]
-BINS = 20  # points of a learning curve
-COLORS = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])  # ten strong ones, then their pale twins
+MODES = ["train", *mssa_sac.PALETTES, *mssa_sac.GREEN_SCREENS]
+LENGTH = {"total_timesteps": "{:,} steps", "action_repeat": "action repeat {}"}  # these may differ from task to task
+INTRO = """Each score is the mean return in evaluation, and ± is the standard deviation over the seeds. IQM is the
+interquartile mean, and brackets hold 95% intervals. Minutes are those of training. An empty cell was not run."""
 
 
-def published(name: str) -> list[dict[str, str]]:
-    return list(csv.DictReader(Path(__file__).with_name(f"published_{name}.csv").read_text().splitlines()))
+class Section(NamedTuple):
+    study: str
+    script: str
+    flags: str
 
 
-def classify(run: Run, adapted: bool) -> tuple[tuple[str, str], str]:
-    """A run's section, as its script and the flags that differ from the defaults, and its variant's name."""
-    script, settings = run["script"].split("_")[0], run["settings"]
-    defaults = asdict(mssa_sac.PRESETS[settings["preset"]] if script == "mssa" else unreal_a3c.Args())
-    changed = {name: value for name, value in settings.items() if value != defaults[name]}
-    changed = {name: value for name, value in changed.items() if name not in ("env", "seed", "exp_name")}
+def classify(run: Run) -> tuple[str, str, list[str]]:
+    """The flags of a run's section, its agent's name, and what gives its task a length."""
+    script, settings = gather.script_of(run), run["settings"]
+    given = settings_of(script, run["variant"], run["seed"]) if run["variant"] in variants_of(script) else {}
+    varied = ",".join(run["varied"]).split(",")
+    apart = {"env", "seed", "exp_name", *LENGTH, *varied}
+    changed = {name: value for name, value in gather.changes(run, given).items() if name not in apart}
     knobs = {name for variant in VARIANTS[script].values() for name in variant}
-    own = {name: changed.pop(name) for name in sorted(knobs & set(changed))}
-    matches = (name for name, v in VARIANTS[script].items() if {k: x for k, x in v.items() if x != defaults[k]} == own)
-    variant = next(matches, " ".join(f"{name}={value}" for name, value in own.items()))
-    if settings["exp_name"] in STUDY:
-        variant, changed = settings["exp_name"], {k: v for k, v in changed.items() if k not in STUDY_RANGES}
-    if adapted != (variant == "pad"):  # of the paper's agents, PAD alone adapts at test time
-        variant += ", adapted" if adapted else ", not adapted"
-    changed.pop("total_timesteps", None)
-    size = {"preset": settings["preset"]} if script == "mssa" else {"workers": run["machine"]["workers"]}
-    flags = size | changed | {"total_timesteps": settings["total_timesteps"]}
-    if "video" in run["eval"]:
-        flags["video_dir"] = f"({' '.join(run['eval']['video']['clips'])})".replace("`", "'")
-    return (script, " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())), variant
+    stock = SCRIPTS[script].Args.__dataclass_fields__  # an edited script's own flag belongs to its agent
+    own = {name: changed.pop(name) for name in list(changed) if name in knobs or name not in stock}
+    experiment = [f"({settings['exp_name']})"] * (settings["exp_name"] not in (run["variant"], run["script"]))
+    flags = " ".join(as_flags(changed)) + ", by version 0.1 of the script" * (run["format_version"] == 1)
+    length = [text.format(settings[name]) for name, text in LENGTH.items() if settings.get(name) and name not in varied]
+    return flags, " ".join([run["variant"], *experiment, *as_flags(own)]), length
 
 
-def load(folder: Path) -> dict[tuple[str, str], Cells]:
-    sections: dict[tuple[str, str], Cells] = defaultdict(lambda: defaultdict(list))
-    for path in sorted([*folder.rglob("results.json"), *folder.rglob("adapted.json")]):
-        try:
-            run = json.loads(path.read_bytes())
-            section, variant = classify(run, adapted=path.stem == "adapted")
-        except (ValueError, KeyError, TypeError):
-            mssa_sac.fail(f"{path} is damaged, or is not the results of either script")
-        cell = sections[section][run["env"], variant]
-        if run["step"] < run["settings"]["total_timesteps"] or run["seed"] in [other["seed"] for other in cell]:
-            print(f"Left out {path}: it is unfinished, or repeats a seed")
-            continue
-        cell.append(run)
-    found = {section: {key: runs for key, runs in cells.items() if runs} for section, cells in sections.items()}
-    return {section: cells for section, cells in sorted(found.items()) if cells}
+def group(runs: list[tuple[str, Run]], notes: list[str]) -> dict[Section, dict[tuple[str, ...], list[Row]]]:
+    """Each section's rows, by task. A test is named by its mode and its clips, so that other clips never pool."""
+    sections: dict[Section, dict[tuple[str, ...], list[Row]]] = {}
+    for origin, run in runs:
+        (flags, name, length), script = classify(run), gather.script_of(run)
+        study = Path(match[1]).stem if (match := re.fullmatch(r"(.*\.jsonl):\d+", origin)) else script
+        rows = sections.setdefault(Section(study, script, flags), {}).setdefault((run["env"], *length), [])
+        suffixes = {"": "", "teacher": ", teacher", "adapted": ", adapted"}
+        if run["variant"] == "pad":  # of the paper's agents, PAD alone adapts at test time
+            suffixes |= {"": ", not adapted", "adapted": ""}
+        for who in dict.fromkeys(["", *(mode.rpartition("/")[0] for mode in run["eval"])]):
+            new = Row(run["env"], run["variant"], name + suffixes.get(who, f", {who}"), run["varied"], trained=not who)
+            if (row := next((row for row in rows if row.agent == new.agent), new)) is new:
+                rows.append(row)
+            if run["seed"] in [other["seed"] for other in row.runs]:
+                notes.append(f"{origin}: it repeats seed {run['seed']} of {row.agent}, with the same settings")
+                break
+            row.runs.append(run)
+            for mode, score in run["eval"].items():
+                if mode.rpartition("/")[0] == who:
+                    row.scores.setdefault(mode.rpartition("/")[2] + clips_of(score), {})[run["seed"]] = score["mean"]
+    return sections
 
 
-def scores(runs: list[Run], mode: str = "train") -> list[float]:
-    return [run["eval"][mode]["mean"] for run in runs if mode in run["eval"]]
+def clips_of(score: dict[str, Any]) -> str:
+    digest = f"digest {score['clips_id']}" if "clips_id" in score else "known by name alone"
+    return f", {' '.join(score['clips'])} ({digest})" if "clips" in score else ""
 
 
-def number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 100 or value == 0 else f"{value:.3g}"
+def arrange(found: dict[tuple[str, ...], list[Row]], script: str) -> tuple[Tasks, list[str], list[str]]:
+    """Put a section in order, with short titles. Returns its tasks, its tests, and a sentence for each set of clips."""
+    every = [row for rows in found.values() for row in rows]
+    clips = sorted({test.partition(", ")[2] for row in every for test in row.scores} - {""})
+    short = {names: f", clips {index}" * (len(clips) > 1) for index, names in enumerate(clips, 1)} | {"": ""}
+    for row in every:
+        row.scores = {test.partition(", ")[0] + short[test.partition(", ")[2]]: x for test, x in row.scores.items()}
+    tests = sorted({test for row in every for test in row.scores})
+    tests.sort(key=lambda test: [*MODES, test.partition(",")[0]].index(test.partition(",")[0]))
+
+    def order(row: Row) -> Any:
+        values = [(0, float(x)) if re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", x) else (1, x) for x in row.varied.values()]
+        return [*variants_of(script), row.variant].index(row.variant), row.name, list(row.varied), values
+
+    lengths = Counter(env for env, *_ in found)
+    tasks = {", ".join(key) if lengths[key[0]] > 1 else key[0]: sorted(found[key], key=order) for key in sorted(found)}
+    return tasks, tests, [f"The video tests{short[names]}{',' * (len(clips) > 1)} played {names}." for names in clips]
 
 
-def mean_and_std(values: list[float]) -> str:
-    """± is the standard deviation over the seeds' means."""
-    if len(values) < 2:
-        return "".join(map(number, values))
-    mean, std = float(np.mean(values)), float(np.std(values, ddof=1))
-    return f"{mean:.0f} ± {std:.0f}" if abs(mean) >= 100 else f"{number(mean)} ± {number(std)}"
+def escape(text: str) -> str:
+    """Names stay text in Markdown."""
+    return re.sub(r"[|<>*`&$~\\\n]|(?<=\])[(\[]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)
 
 
-def interquartile_mean(tasks: list[list[float]]) -> str:
-    """Over all tasks' runs, with a 95% interval from a bootstrap of the seeds within each task (Agarwal et al.)."""
-    if not all(len(task) > 1 for task in tasks):
-        return ""
-
-    def statistic(*samples: np.ndarray, axis: int = -1) -> Any:
-        return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
-
-    low, high = stats.bootstrap(tasks, statistic, method="percentile", rng=0).confidence_interval
-    return f"{number(statistic(*map(np.array, tasks)))} [{number(low)}, {number(high)}]"
+def table(header: list[str], lines: Iterable[list[str]]) -> str:
+    """A column with nothing in it is dropped."""
+    columns = [[title, "---", *cells] for title, *cells in zip(header, *lines, strict=True) if any(cells)]
+    return "\n".join(f"| {' | '.join(map(escape, line))} |" for line in zip(*columns, strict=True))
 
 
-def learning_curve(run: Run) -> np.ndarray:
-    """The mean training return in each twentieth of the run; NaN where no episode ended."""
-    total = run["settings"]["total_timesteps"]
-    if not run["curve"]:
-        return np.full(BINS, np.nan)
-    steps, returns = np.array(run["curve"]).T
-    return stats.binned_statistic(np.minimum(steps, total) - 0.5, returns, bins=BINS, range=(0, total)).statistic
+def span(values: Iterable[float], digits: int = 0) -> str:
+    return " to ".join(dict.fromkeys(f"{value:,.{digits}f}" for value in np.quantile(list(values), [0, 1])))
 
 
-def mean_curve(runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
-    """Steps, and the seeds' returns there: [bins], [seeds, bins]. Bins that a seed lacks are left out."""
-    curves = np.array([learning_curve(run) for run in runs])
-    full = np.isfinite(curves).all(0)
-    return (np.arange(1, BINS + 1) * runs[0]["settings"]["total_timesteps"] / BINS)[full], curves[:, full]
+def cell(row: Row, test: str) -> str:
+    seeds = sorted(row.scores.get(test, {}))
+    some = f" (seed {', '.join(map(str, seeds))})" * (0 < len(seeds) < len(row.runs))
+    return mean_and_std(row.means(test)) + some
 
 
-def steps_to_reach(runs: list[Run], score: float) -> float | None:
-    steps, curves = mean_curve(runs)
-    return next(iter(steps[curves.mean(0) >= score]), None)
+def score_table(tasks: Tasks, tests: list[str]) -> str:
+    """Every agent, and under them what the paper reports for MSSA and for each of them that it has."""
+    lines = []
+    for task, rows in tasks.items():
+        for row in rows:
+            episodes = [len(score["returns"]) for run in row.runs for score in run["eval"].values()] or [0]
+            lines.append([task, row.agent, *(cell(row, test) for test in tests)])
+            lines[-1] += [span(run["settings"]["total_timesteps"] for run in row.runs)]
+            lines[-1] += [span((run["seconds"] / 60 for run in row.runs), digits=1)]
+            lines[-1] += [", ".join(map(str, sorted(run["seed"] for run in row.runs))), span(episodes)]
+        for variant in dict.fromkeys([*(row.variant for row in rows), "mssa"]):
+            if any(figures := [paper_figure(rows[0].env, variant, test) for test in tests]):
+                cells = ["{:.0f} ± {:.0f}".format(*figure) if figure else "" for figure in figures]
+                lines.append([task, f"the paper's {variant}", *cells, "100,000", "", "", ""])
+    return table(["Task", "Agent", *tests, "Steps", "Minutes", "Seeds", "Episodes"], lines)
 
 
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    escape = lambda cell: re.sub(r"[|<>*`&\n]", lambda match: f"&#{ord(match[0])};", cell)  # noqa: E731
-    return "\n".join(f"| {' | '.join(map(escape, row))} |" for row in [header, ["---"] * len(header), *rows])
+def summary_table(tasks: Tasks, tests: list[str]) -> str:
+    """An agent has a figure only where it was scored on every task."""
+    lines, by_agent = [], [{row.agent: row for row in rows} for rows in tasks.values()]
+    for agent in (agent for agent in by_agent[0] if all(agent in rows for rows in by_agent)):
+        columns = [[rows[agent].means(test) for rows in by_agent] for test in tests]
+        lines.append([agent, "mean", *(number(np.mean([*map(np.mean, c)])) if all(c) else "" for c in columns)])
+        lines.append([agent, "IQM", *map(interquartile_mean, columns)])
+    paper = [[paper_figure(rows[0].env, "mssa", test) for rows in tasks.values()] for test in tests]
+    means = (number(np.mean([figure[0] for figure in column if figure])) if all(column) else "" for column in paper)
+    lines = [line for line in [*lines, ["the paper's mssa", "mean", *means]] if any(line[2:])]
+    return table(["Agent", f"Over {len(tasks)} tasks", *tests], lines)
 
 
-def axes_of(cells: Cells, script: str) -> tuple[list[str], list[str]]:
-    present = {variant for _, variant in cells}
-    known = [variant for variant in VARIANTS[script] if variant in present]
-    return sorted({env for env, _ in cells}), known + sorted(present - set(known))
+def interval_table(tasks: Tasks, tests: list[str]) -> str:
+    swept = [(task, row) for task, rows in tasks.items() if any(row.varied for row in rows) for row in rows]
+    lines = [[task, row.agent, *(mean_and_interval(row.means(test)) for test in tests)] for task, row in swept]
+    return table(["Task", "Agent", *tests], lines)
 
 
-def coverage(runs: list[Run]) -> str:
-    episodes = sorted({len(score["returns"]) for run in runs for score in run["eval"].values()}) or [0]
-    return f"{', '.join(map(str, sorted(run['seed'] for run in runs)))} ({'/'.join(map(str, episodes))})"
+def unreal_table(tasks: Tasks) -> str:
+    lines = []
+    for task, rows in tasks.items():
+        a3c = next((row.runs for row in rows if row.agent == "a3c"), None)
+        for row in rows:
+            means, (random, human) = row.means("train"), ATARI.get(row.env.lower(), (0, 0))
+            normalised = [100 * (mean - random) / (human - random) for mean in means if human != random]
+            reached = measures.steps_to_match(row.runs, a3c) if a3c else ""
+            lines.append([task, row.agent, interquartile_mean([means]), reached, mean_and_std(normalised)])
+    header = ["Task", "Agent", "IQM", "Steps to A3C's final training score", "Human-normalised, %"]
+    return table(header, [line for line in lines if any(line[2:])])
 
 
-def mssa_tables(cells: Cells, as_published: bool) -> list[str]:
-    envs, present = axes_of(cells, "mssa")
-    paper = {(r["mode"], r["env"], r["variant"]): f"{r['mean']} ± {r['std']}" for r in published("mssa")}
-    variants = list(dict.fromkeys([*(variant for _, _, variant in paper), *present]))  # what was not run stays empty
-    parts = []
-    for mode in MODES:
-        grid = {variant: [scores(cells.get((env, variant), []), mode) for env in envs] for variant in variants}
-        rows = []
-        for i, env in enumerate(envs):
-            rows.append([env, *(mean_and_std(column[i]) for column in grid.values())])
-            if as_published and (mode, env, "sac") in paper:
-                rows.append([f"{env}, published", *(paper.get((mode, env, variant), "") for variant in variants)])
-        if len(envs) > 1:
-            means = (number(float(np.mean([np.mean(s) for s in c]))) if all(c) else "" for c in grid.values())
-            rows.append(["Average", *means])
-        rows.append(["IQM [95%]", *map(interquartile_mean, grid.values())])
-        parts += [f"### {mode}", table(["Task", *variants], rows)]
-    rows = [[env, *(coverage(cells[env, v]) if (env, v) in cells else "" for v in variants)] for env in envs]
-    return [*parts, "### Seeds (episodes a mode)", table(["Task", *variants], rows)]
+def sample_table(tasks: Tasks) -> str:
+    lines = [
+        [task, row.agent, str(run["seed"]), *(f"{run['settings'][name]:g}" for name in STUDY_RANGES)]
+        + [number(run["eval"]["train"]["mean"]) if run["eval"] else ""]
+        for task, rows in tasks.items()
+        for row in rows
+        for run in row.runs
+        if row.variant in STUDY
+    ]
+    return table(["Task", "Agent", "Sample", *STUDY_RANGES, "train"], sorted(lines, key=lambda x: (x[0], int(x[2]))))
 
 
-def unreal_tables(cells: Cells) -> list[str]:
-    envs, variants = axes_of(cells, "unreal")
-    atari = {f"ale/{row['game']}-v5": (float(row["random"]), float(row["human"])) for row in published("atari")}
-    parts = []
-    for env in envs:
-        header = ["Variant", "Seeds (episodes)", "Score", "IQM [95%]", "Steps to A3C's final training score"]
-        a3c = mean_curve(cells[env, "a3c"])[1].mean(0) if (env, "a3c") in cells else np.array([])
-        rows = []
-        for variant in (variant for variant in variants if (env, variant) in cells):
-            runs, reached = cells[env, variant], ""
-            if len(a3c):
-                steps = steps_to_reach(runs, a3c[-1])
-                reached = "not reached" if steps is None else f"{steps:,.0f}"
-            final = scores(runs)
-            rows.append([variant, coverage(runs), mean_and_std(final), interquartile_mean([final]), reached])
-            if env.lower() in atari:
-                random, human = atari[env.lower()]
-                rows[-1].append(mean_and_std([100 * (score - random) / (human - random) for score in final]))
-        parts += [f"### {env}", table(header + ["Human-normalised, %"] * (env.lower() in atari), rows)]
-        samples = {v: {run["seed"]: run for run in cells[env, v]} for v in STUDY if (env, v) in cells}
-        if draws := {seed: run["settings"] for runs in samples.values() for seed, run in runs.items()}:
-            rows = [
-                [str(seed), *(f"{draws[seed][name]:g}" for name in STUDY_RANGES)]
-                + [mean_and_std(scores([runs[seed]])) if seed in runs else "" for runs in samples.values()]
-                for seed in sorted(draws)
-            ]
-            parts.append(table(["Sample", *STUDY_RANGES, *samples], rows))
-    return parts
+def machines(tasks: Tasks) -> str:
+    used = [run["machine"] for rows in tasks.values() for row in rows for run in row.runs]
+    keys = ("device", "precision", "threads")
+    kinds = sorted({", ".join(f"{key} {machine[key]}" for key in keys if key in machine) for machine in used})
+    return f"Trained with {'; or '.join(kinds)}."
 
 
-def plot(cells: Cells, script: str, path: Path) -> None:
-    """For each task: learning curves (the seeds' mean and range), and final scores (a dot for each seed)."""
-    envs, variants = axes_of(cells, script)
-    figure = Figure(figsize=(12, 3.8 * len(envs)), layout="constrained")
-    for env, (left, right) in zip(envs, figure.subplots(len(envs), 2, squeeze=False), strict=True):
-        here = [variant for variant in variants if (env, variant) in cells]
-        modes = [mode for mode in MODES if any(scores(cells[env, variant], mode) for variant in here)]
-        for i, variant in enumerate(here):
-            (steps, curves), color = mean_curve(cells[env, variant]), COLORS[variants.index(variant) % len(COLORS)]
-            left.plot(steps, curves.mean(0), ".-", color=color, label=variant)
-            left.fill_between(steps, curves.min(0), curves.max(0), color=color, alpha=0.12, linewidth=0)
-            for j, mode in enumerate(modes):
-                if final := scores(cells[env, variant], mode):
-                    x = j + 0.8 * ((i + 0.5) / len(here) - 0.5)
-                    right.bar(x, np.mean(final), 0.72 / len(here), color=color, alpha=0.7)
-                    right.plot([x] * len(final), final, "k.", markersize=4)
-        if not any(len(line.get_xdata()) for line in left.lines):
-            left.text(0.5, 0.5, "no training episode ended", ha="center", transform=left.transAxes)
-        left.set(title=f"{env}: training", xlabel="agent steps", ylabel="return")
-        left.legend(fontsize="small", ncols=2)
-        right.set(title=f"{env}: evaluation", xticks=range(len(modes)), xticklabels=modes)
-    figure.savefig(path, dpi=80)
-
-
-def main(folder: Path, /, out: Path) -> None:
-    """Tables and plots from every results.json under a folder.
+def main(folder: Path, /, out: Path, sim_steps: bool = False) -> None:
+    """Tables and plots from every results.json and every gathered .jsonl file under a folder.
 
     Args:
         folder: where the runs are
         out: where to write report.md and its plots
+        sim_steps: plot learning against simulator steps, in place of agent steps
     """
-    sections, out = load(folder.expanduser()), out.expanduser()
-    check(sections, f"{folder} holds no results.json of a finished run")
-    out.mkdir(parents=True, exist_ok=True)
-    parts = [
-        "# Report",
-        "Evaluation returns. ± is the standard deviation over the seeds' means. Empty cells were not run.",
-    ]
-    for index, ((script, flags), cells) in enumerate(sections.items(), 1):
-        plot(cells, script, out / f"{script}-{index}.png")
-        parts += [f"## {script.upper()}: `{flags}`", f"![Learning curves and final scores]({script}-{index}.png)"]
-        as_published = flags.partition(" --video-dir")[0] == "--preset paper --total-timesteps 100000"
-        parts += mssa_tables(cells, as_published) if script == "mssa" else unreal_tables(cells)
-    (out / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    print(f"Wrote {out / 'report.md'}")
+    notes: list[str] = []
+    sections, page = group(gather.read(folder, notes), notes), out.expanduser() / "report.md"
+    print(*(f"Left out {note}\n" for note in notes), sep="", end="")
+    check(sections, f"{folder} holds no results of a finished run")
+    old = re.findall(r"\]\(([\w.-]+\.png)\)", page.read_text("utf-8")) if page.exists() else []
+    parts, names, studies = ["# Report", INTRO], Counter[str](), Counter[str]()
+    mssa_sac.write_atomically(page, page.read_bytes() if page.exists() else b"")  # a bad --out fails now
+    for section in sorted(sections):
+        tasks, tests, clips = arrange(sections[section], section.script)
+        studies[section.study] += 1
+        title = f"{section.study} {studies[section.study]}".removesuffix(" 1")
+        parts += [f"## {escape(title)}", escape(" ".join([f"Settings: {section.flags}.", machines(tasks), *clips]))]
+        parts += [score_table(tasks, tests), interval_table(tasks, tests)]
+        if section.script == "unreal":
+            parts += [unreal_table(tasks), sample_table(tasks)]
+        elif len(tasks) > 1:
+            parts.append(summary_table(tasks, tests))
+        with matplotlib.rc_context(plots.STYLE):
+            for words, figure in plots.draw(tasks, tests, sim_steps):
+                names[name := re.sub(r"[^\w.]+", "-", f"{title} {words}").lower()[:150]] += 1
+                name += f"-{names[name]}" * (names[name] > 1) + ".png"
+                figure.savefig(page.with_name(name), dpi=100)
+                parts.append(f"![{escape(re.sub(r'[][]', '', words))}]({name})")
+    if notes:
+        parts += ["## Left out", "\n".join(f"- {escape(note)}" for note in notes)]
+    mssa_sac.write_atomically(page, (text := "\n\n".join(filter(None, parts)) + "\n").encode())
+    for name in (name for name in old if f"({name})" not in text):  # plots of the last report that this one lacks
+        page.with_name(name).unlink(missing_ok=True)
+    print(f"Wrote {page}")
 
 
 if __name__ == "__main__":
