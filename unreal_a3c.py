@@ -1,10 +1,12 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.11", "av>=14.1", "dm_control>=1.0.31", "gymnasium>=1.1", "mujoco>=3.3.3", "numpy>=1.26",
-#     "opencv-python-headless>=4.10", "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0",
-#     "vizdoom>=1.3.3",
+#     "ale-py>=0.11", "av>=14.1", "dm_control>=1.0.31", "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.1",
+#     "mujoco>=3.3.3", "numpy>=1.26", "opencv-python-headless>=4.10", "psutil>=6", "pydantic>=2.12",
+#     "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0", "vizdoom>=1.3.3",
 # ]
+# [tool.uv]  # dm_control's suite never imports labmaze, which has no wheel past Python 3.12
+# override-dependencies = ["labmaze; python_version < '3.13'"]
 # ///
 """UNREAL: an LSTM A3C agent with pixel control, reward prediction and value replay.
 
@@ -13,9 +15,7 @@ the base policy, replays its own experience for the auxiliary tasks, and descend
 
     L_UNREAL = L_A3C + λ_VR L_VR + λ_PC Σ_c L_Q^(c) + λ_RP L_RP
 
-Read down: replay, networks, acting, shared weights, the losses and the worker `learn`, acceleration, `train`
-and `evaluate`. The rest is simulators and plumbing.
-
+Read down to the line that says where the paper ends. After it come simulators, acceleration and plumbing.
 Shapes: T steps of an unroll, B sequences, A actions, H x W pixels. T steps have T+1 frames.
 
     python unreal_a3c.py --env doom/health_gathering
@@ -26,7 +26,7 @@ Shapes: T steps of an unroll, B sequences, A actions, H x W pixels. T steps have
 import copy
 import ctypes.util
 import difflib
-import fcntl
+import hashlib
 import io
 import itertools
 import json
@@ -37,109 +37,100 @@ import re
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
+import uuid
+import warnings
 import zipfile
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, chdir, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, field, replace
 from functools import partial
-from importlib import import_module
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib import import_module, metadata, util
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
+import ale_py
 import av
+import cloudpickle
 import cv2
+import filelock
 import gymnasium as gym
 import numpy as np
+import psutil
+import pydantic
 import torch
 import tyro
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn import functional as F
-from torch.optim.adam import adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1, le=1024)]
 
-@dataclass
+
+@pydantic.dataclasses.dataclass(config={"allow_inf_nan": False, "extra": "forbid"})
 class Args:
     """Train UNREAL from pixels, then evaluate it."""
 
+    # doom/SCENARIO, the path of a ViZDoom .cfg, ALE/GAME-v5, dm_control/DOMAIN-TASK, dmlab/LEVEL, or a Gymnasium id
     env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "doom/health_gathering"
-    """doom/SCENARIO, ALE/GAME-v5, dm_control/DOMAIN-TASK, dmlab/LEVEL, or a Gymnasium id"""
-    seed: int = 1
-    """with one worker, the same seed and flags give the same weights"""
-    total_timesteps: int = 200_000
-    """agent steps over all workers"""
-    workers: int = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    """asynchronous processes; by default the usable cores"""
-    num_envs: int = 8
-    """environments that each worker steps as a batch"""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1  # with one worker, the same seed and flags give the same weights
+    total_timesteps: PositiveInt = 200_000  # agent steps over all workers
+    workers: Count = field(default_factory=lambda: min(usable_cores(), 8))  # processes; one a core, up to 8
+    num_envs: Count = 8  # environments that a worker steps as a batch; beyond 2 workers, they share out 16
 
-    lambda_pc: float = 0.05
-    """λ_PC, for pixel control or its alternative: 0.01 to 0.1 in 3D, 1e-4 to 0.01 on Atari; 0 switches the task off"""
-    lambda_rp: float = 1.0
-    """λ_RP, for reward prediction; 0 switches the task off"""
-    lambda_vr: float = 1.0
-    """λ_VR, for value replay; 0 switches the task off"""
-    control: Literal["pixel", "feature", "change", "reconstruction"] = "pixel"
-    """pixel control or, in its place, feature control, input-change prediction or input reconstruction"""
-    control_gamma: float = 0.9
-    """the discount of pixel and feature control"""
-    target_frequency: int = 100_000
-    """agent steps between copies of the network whose features feature control maximises"""
-    buffer_size: int = 2000
-    """frames of each environment in the replay"""
+    lambda_pc: NonNegativeFloat = 0.05  # λ_PC, for pixel control or its alternative; 0.001 on Atari; 0 switches it off
+    lambda_rp: NonNegativeFloat = 1.0  # λ_RP, for reward prediction; 0 switches the task off
+    lambda_vr: NonNegativeFloat = 1.0  # λ_VR, for value replay; 0 switches the task off
+    control: Literal["pixel", "feature", "change", "reconstruction"] = "pixel"  # pixel control, or an alternative
+    control_gamma: Fraction = 0.9  # the discount of pixel and feature control
+    target_frequency: PositiveInt = 100_000  # agent steps between copies of feature control's target network
+    buffer_size: PositiveInt = 2000  # frames of each environment in the replay
 
-    num_steps: int = 20
-    """T: steps of an unroll, and so the longest n-step return"""
-    gamma: float = 0.99
-    """the discount γ"""
-    ent_coef: float = 0.005
-    """weight of the policy's entropy in L_A3C"""
-    vf_coef: float = 0.5
-    """weight of ½(R - V)² in L_A3C; L_VR does not take it"""
-    optimizer: Literal["adam", "rmsprop"] = "adam"
-    """either one keeps its statistics in shared memory; rmsprop is TensorFlow's"""
-    learning_rate: float = 5e-4
-    """the step size at the start; it falls linearly to 0"""
-    max_grad_norm: float = 40.0
-    """gradients are clipped to this norm"""
-    hidden_size: int = 256
-    """units of the fully connected layer and of the LSTM"""
+    num_steps: Count = 20  # T: steps of an unroll, and so the longest n-step return
+    gamma: Fraction = 0.99  # the discount γ
+    ent_coef: NonNegativeFloat = 0.005  # weight of the policy's entropy in L_A3C
+    vf_coef: NonNegativeFloat = 0.5  # weight of ½(R - V)² in L_A3C; L_VR does not take it
+    optimizer: Literal["adam", "rmsprop"] = "adam"  # the workers share its statistics; rmsprop is TensorFlow's
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 5e-4  # falls linearly to 0; less beyond 2 workers
+    max_grad_norm: PositiveFloat = 40.0  # gradients are clipped to this norm
+    hidden_size: Annotated[int, Field(ge=2, le=8192)] = 256  # units of the fully connected layer and of the LSTM
 
-    eval_episodes: int = 20
-    """episodes of the closing evaluation; 0 skips it"""
-    capture_video: bool = False
-    """save the first evaluation episode in the run folder"""
-    eval: str | None = None
-    """evaluate the agent in this run folder, without training"""
-    resume: str | None = None
-    """go on with the run in this folder, with its saved settings; the replay fills anew"""
-    run_dir: str | None = None
-    """where to write the run; by default runs/{env}__{exp_name}__{seed}__{time}"""
-    exp_name: str = "unreal_a3c"
-    """the experiment's name"""
-    checkpoint_seconds: float = 60
-    """time between checkpoints"""
-    track: bool = False
-    """mirror TensorBoard to Weights & Biases"""
-    device: str = "auto"
-    """auto or cpu: A3C's workers share their weights in the host's memory"""
-    accelerate: bool = True
-    """faster layers, in bf16 where the CPU has it; switch off to debug in plain fp32"""
+    eval_episodes: NonNegativeInt = 20  # episodes of the closing evaluation; 0 skips it
+    capture_video: bool = False  # save the first evaluation episode in the run folder
+    eval: str | None = None  # evaluate the agent in this run folder, without training
+    resume: str | None = None  # go on with the run in this folder, with its saved settings; the replay fills anew
+    run_dir: str | None = None  # where to write the run; by default runs/{env}__{exp_name}__{seed}__{time}
+    exp_name: str = "unreal_a3c"  # the experiment's name
+    checkpoint_seconds: PositiveFloat = 60  # time between checkpoints
+    track: bool = False  # mirror TensorBoard to Weights & Biases
+    device: str = "auto"  # auto or cpu: A3C's workers share their weights in the host's memory
+    accelerate: bool = True  # faster layers, in bf16 where the CPU has it; switch off to debug in plain fp32
+
+    settle = pydantic.model_validator(mode="wrap")(lambda given, check: settle(given, check))  # `defaults`, and errors
 
     @property
     def replay_size(self) -> int:
-        """Plain A3C keeps only the rollout."""
+        """Plain A3C has no use for a replay, and keeps the smallest."""
         return self.buffer_size if self.lambda_pc or self.lambda_rp or self.lambda_vr else self.num_steps + 1
 
 
+def defaults(env: str, workers: int) -> dict[str, Any]:
+    """A gradient is about as many updates stale as there are workers, so more workers take smaller steps."""
+    crowd = max(workers / 2, 1)
+    steps = {"num_envs": max(int(Args.num_envs / crowd), 1), "learning_rate": round(Args.learning_rate / crowd**0.5, 6)}
+    return steps | ({"lambda_pc": 0.001} if is_atari(env) else {})
+
+
 SIDE, REPEAT, CELLS = 84, 4, 20 * 20  # pixels of a frame; simulator steps of an action; cells of pixel control
+LONGEST_EPISODE = 27_000  # steps at which evaluation cuts an episode, as is usual on Atari
 
 
 # ------------------------------------------------ Environment, replay ------------------------------------------------
@@ -153,16 +144,7 @@ class Outcome(NamedTuple):
     truncated: bool = False  # by a time limit, which is not a terminal
 
 
-class Env(Protocol):
-    """What the agent needs of a simulator. `make_env`, further down, has one for each family."""
-
-    name: str
-    num_actions: int
-    repeat: int  # simulator steps of an action
-
-    def reset(self, seed: int | None = None) -> np.ndarray: ...
-    def step(self, action: int) -> Outcome: ...
-    def close(self) -> None: ...
+Env = Any  # has a `name`, `num_actions`, `repeat`, `reset(seed) -> frame`, `step(action) -> Outcome` and `close()`
 
 
 class Steps(NamedTuple):
@@ -181,7 +163,7 @@ class Steps(NamedTuple):
     state: Tensor  # [T+1, B, 2, hidden], the LSTM's h and c before it saw the frame
 
     def at(self, index: Any) -> "Steps":
-        return Steps(*(field[index] for field in self))
+        return Steps(*(part[index] for part in self))
 
     def transitions(self, gamma: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Of the step that leaves frame t: its action, reward and discount, and whether it is valid. Each [T, B]."""
@@ -189,49 +171,45 @@ class Steps(NamedTuple):
 
 
 class Replay:
-    """The last frames of each of a worker's environments, in a ring. Its newest rows are A3C's rollout."""
+    """The last `size` rows of each of a worker's environments, in a ring."""
 
     def __init__(self, size: int, num_envs: int) -> None:
         self.size, self.num_envs, self.rows = size, num_envs, 0
 
-    def add(self, now: Steps) -> None:
-        """Store one row, [1, B]."""
+    def add(self, steps: Steps) -> None:
         if self.rows == 0:
-            self.ring = Steps(*(field.new_empty(self.size, *field.shape[1:]) for field in now))
-        for column, field in zip(self.ring, now, strict=True):
-            column[self.rows % self.size] = field[0]
-        self.rows += 1
+            self.ring = Steps(*(part.new_empty(self.size, *part.shape[1:]) for part in steps))
+        for t in range(len(steps.age)):
+            for column, part in zip(self.ring, steps, strict=True):
+                column[self.rows % self.size] = part[t]
+            self.rows += 1
 
     def gather(self, start: Tensor, env: Tensor, length: int) -> Steps:
         """`length` rows from each `start` [B] of each `env` [B]."""
         cells = (start + torch.arange(length)[:, None]) % self.size * self.num_envs + env  # [length, B]
-        fields = (field.flatten(0, 1).index_select(0, cells.flatten()) for field in self.ring)
-        return Steps(*(field.unflatten(0, cells.shape) for field in fields))
+        parts = (part.flatten(0, 1).index_select(0, cells.flatten()) for part in self.ring)
+        return Steps(*(part.unflatten(0, cells.shape) for part in parts))
 
-    def sequences(self, length: int, *, newest: bool, drawn: bool) -> Steps:
-        """Of each environment: its newest sequence, one drawn without skew, or both: [length, B] or [length, 2B]."""
-        env, last = torch.arange(self.num_envs), self.rows - length
-        starts = [torch.full_like(env, last)] if newest else []
-        if drawn:
-            starts.append(torch.randint_like(env, max(0, self.rows - self.size), last + 1))
-        return self.gather(torch.cat(starts), env.repeat(len(starts)), length)
+    def sequences(self, length: int, *, newest: bool = False, drawn: bool = True) -> Steps:
+        """Of each environment: its newest sequence, one drawn without skew, both or neither. [length, 0 to 2B]"""
+        env, first, last = torch.arange(self.num_envs), max(0, self.rows - self.size), self.rows - length
+        starts = torch.stack([torch.full_like(env, last), torch.randint_like(env, first, last + 1)])[[newest, drawn]]
+        return self.gather(starts.flatten(), env.repeat(len(starts)), length)
 
     def sample_skewed(self) -> tuple[Tensor, Tensor] | None:
         """Three frames of one episode [3, B, H, W, 3] and the reward that follows the last [B], not 0 half the time."""
-        first = max(0, self.rows - self.size)
-        ends = torch.arange(first + 3, self.rows) % self.size  # the last row of each window of four
-        one_episode, rewarding = self.ring.age[ends] >= 3, self.ring.reward[ends] != 0  # [windows, B]
-        classes = (one_episode & rewarding).nonzero(), (one_episode & ~rewarding).nonzero()  # [N, 2]: start, env
-        if not (pools := [pool for pool in classes if len(pool)]):
+        ends = torch.arange(max(0, self.rows - self.size), self.rows)[3:]  # the last row of each window of four
+        age, reward = self.ring.age[ends % self.size], self.ring.reward[ends % self.size]  # [windows, B]
+        rewarding, quiet = (age >= 3) & (reward != 0), (age >= 3) & (reward == 0)
+        chance = 0.5 * rewarding / rewarding.sum().clamp(min=1) + 0.5 * quiet / quiet.sum().clamp(min=1)
+        if not chance.any():
             return None
-        turn = int(torch.randint(2, ()))  # the pools take turns; either may begin, in case B is odd
-        chosen = (pools[(turn + i) % len(pools)] for i in range(self.num_envs))
-        start, env = torch.stack([pool[torch.randint(len(pool), ())] for pool in chosen]).T
-        window = self.gather(first + start, env, length=4)
+        picks = chance.flatten().multinomial(self.num_envs, replacement=True)
+        window = self.gather(ends[picks // self.num_envs] - 3, picks % self.num_envs, length=4)
         return window.frame[:3], window.reward[3]
 
 
-# ----------------------------------------------------- Networks -----------------------------------------------------
+# ------------------------------------------------- Networks, acting --------------------------------------------------
 
 
 class Trunk(nn.Sequential):
@@ -273,10 +251,12 @@ class Agent(nn.Module):
         if args.lambda_rp:
             self.reward_head = Trunk(nn.Linear(3 * features, hidden // 2), nn.ReLU(), nn.Linear(hidden // 2, 3))
         if args.lambda_pc:
-            decoder: list[nn.Module] = [nn.ConvTranspose2d(32, 1 + num_actions, 4, stride=2)]  # V and A of 20x20 cells
-            if args.control == "feature":  # V and A of each of the CNN's 32x9x9 units
+            decoder: list[nn.Module]
+            if args.control in ("pixel", "change"):  # V and the advantages of each of 20x20 cells
+                decoder = [nn.ConvTranspose2d(32, 1 + num_actions, 4, stride=2)]
+            elif args.control == "feature":  # the same, of each of the CNN's 32x9x9 units
                 decoder = [nn.Conv2d(32, (1 + num_actions) * 32, 1), nn.Unflatten(1, (1 + num_actions, 32))]
-            if args.control == "reconstruction":  # the CNN, mirrored
+            else:  # reconstruction: the CNN, mirrored
                 decoder = [nn.ConvTranspose2d(32, 16, 4, stride=2), nn.ReLU(), nn.ConvTranspose2d(16, 3, 8, stride=4)]
             self.control_head = Trunk(nn.Linear(hidden, features), nn.ReLU(), nn.Unflatten(1, (32, 9, 9)), *decoder)
 
@@ -295,7 +275,12 @@ class Agent(nn.Module):
             outputs.append(output)
         return torch.cat(outputs), state.transpose(0, 1)
 
-    @torch.no_grad()
+    def outputs(self, *batches: Steps) -> tuple[Tensor, ...]:
+        """The LSTM's outputs for each of several batches, which share one pass."""
+        together = Steps(*(torch.cat(parts, dim=1) for parts in zip(*batches, strict=True)))
+        return self(together)[0].split([batch.age.shape[1] for batch in batches], dim=1)
+
+    @torch.inference_mode()
     def act(self, now: Steps) -> tuple[Tensor, Tensor]:
         """Sample the base policy on one row, [1, B]. Returns the actions [B] and the LSTM's next state."""
         outputs, state = self(now)
@@ -312,15 +297,6 @@ class Agent(nn.Module):
         return self.reward_head(self.cnn(frames).transpose(0, 1).flatten(1)).float()
 
 
-def dueling(maps: Tensor) -> Tensor:
-    """Q = V + A - mean A over the actions (Wang et al.). [T+1, B, 1 + A, ...] -> [T+1, B, A, ...]"""
-    value, advantage = maps[:, :, :1], maps[:, :, 1:]
-    return advantage + (value - advantage.mean(2, keepdim=True))
-
-
-# ------------------------------------ Acting, and the weights that workers share -------------------------------------
-
-
 class Actor:
     """Environments that step together. `now` is their newest row, and `episodes` gathers their finished ones.
 
@@ -335,6 +311,11 @@ class Actor:
         self.outcomes = [Outcome(env.reset(seed)) for env, seed in zip(envs, env_seeds, strict=True)]
         self.observe(torch.zeros(len(envs), dtype=torch.long), torch.zeros(len(envs), 2, hidden_size))
 
+    def unroll(self, agent: Agent, num_steps: int) -> Steps:
+        """The rollout: where the environments stand, and T steps on from there. [T+1, B]"""
+        rows = [self.now, *(self.step(agent) for _ in range(num_steps))]
+        return Steps(*map(torch.cat, zip(*rows, strict=True)))
+
     def step(self, agent: Agent) -> Steps:
         actions, state = agent.act(self.now)
         for i, (env, action) in enumerate(zip(self.envs, actions.tolist(), strict=True)):
@@ -342,81 +323,26 @@ class Actor:
                 self.outcomes[i], self.totals[i], self.ages[i] = Outcome(env.reset()), 0.0, 0
                 continue
             self.outcomes[i] = outcome = env.step(action)
-            self.totals[i] += outcome.score
+            self.totals[i] += float(outcome.score)
             self.ages[i] += 1
             if outcome.terminated or outcome.truncated:
                 self.episodes.append((self.totals[i], self.ages[i]))
         return self.observe(actions, state)
 
     def observe(self, actions: Tensor, state: Tensor) -> Steps:
+        frames, _, rewards, terminals, _ = zip(*self.outcomes, strict=True)
         self.now = Steps(
-            frame=torch.from_numpy(np.stack([outcome.frame for outcome in self.outcomes])),
+            frame=torch.from_numpy(np.stack(frames)),
             action=actions,
-            reward=torch.tensor([outcome.reward for outcome in self.outcomes], dtype=torch.float32).clamp(-1, 1),
-            terminal=torch.tensor([outcome.terminated for outcome in self.outcomes]),
+            reward=torch.tensor(rewards, dtype=torch.float32).clamp(-1, 1),
+            terminal=torch.tensor(terminals),
             age=torch.tensor(self.ages),
             state=state,
         ).at(np.newaxis)
         return self.now
 
 
-class Shared:
-    """The weights and the optimiser's statistics as flat vectors, which all workers read and write without locks."""
-
-    def __init__(self, args: Args, agent: Agent) -> None:
-        self.args, self.num_actions = args, agent.num_actions
-        self.weights = nn.utils.parameters_to_vector(agent.parameters()).detach().share_memory_()
-        self.mean = torch.zeros_like(self.weights).share_memory_()
-        self.square = torch.full_like(self.weights, float(args.optimizer == "rmsprop")).share_memory_()
-        self.updates = torch.zeros(()).share_memory_()
-        self.steps = torch.zeros(args.workers, dtype=torch.long).share_memory_()  # each worker counts its own
-
-    def pull(self) -> tuple[Tensor, int]:
-        """The weights, and the agent steps taken so far."""
-        return self.weights, int(self.steps.sum())
-
-    def push(self, rank: int, gradient: Tensor, steps: int) -> None:
-        """Descend along a worker's gradient, which it took from `steps` agent steps."""
-        rate = self.args.learning_rate * max(0, 1 - int(self.steps.sum()) / self.args.total_timesteps)
-        if self.args.optimizer == "adam":
-            self.weights.add_(self.adam_step(gradient), alpha=rate)
-        else:  # unlike torch's RMSprop, TensorFlow's starts `square` at 1 and puts ε under the root
-            self.square.lerp_(gradient.square(), 1 - 0.99)
-            self.weights.addcdiv_(gradient, (self.square + 0.1).sqrt(), value=-rate)
-        self.steps[rank] += steps
-
-    def adam_step(self, gradient: Tensor) -> Tensor:
-        """Adam's step at a rate of 1, clamped: a race can keep a write to `mean` and lose that to `square`."""
-        step = torch.zeros_like(gradient)
-        adam(
-            [step], [gradient], [self.mean], [self.square], [], [self.updates], fused=True,
-            lr=1.0, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
-        )  # fmt: skip
-        return step.clamp_(-3, 3)
-
-
-def load_weights(agent: Agent, weights: Tensor) -> None:
-    parameters = list(agent.parameters())
-    for parameter, chunk in zip(parameters, weights.split([p.numel() for p in parameters]), strict=True):
-        parameter.data.copy_(chunk.view_as(parameter))
-
-
-def clipped_gradient(loss: Tensor, agent: Agent, max_norm: float) -> Tensor:
-    """∇loss as one vector, no longer than `max_norm`."""
-    gradients = torch.autograd.grad(loss, list(agent.parameters()), materialize_grads=True)
-    gradient = torch.cat([gradient.flatten().float() for gradient in gradients])
-    norm = float(gradient.norm())
-    check(math.isfinite(norm + loss.item()), f"training diverged: a loss is not finite ({loss}, gradient norm {norm})")
-    return gradient.mul_(max_norm / max(norm, max_norm))
-
-
-class Report(NamedTuple):
-    steps: int
-    episodes: list[tuple[float, int]]
-    losses: dict[str, float]
-
-
-# ---------------------------------------------- Losses, and the update ----------------------------------------------
+# ------------------------------------------------------ Losses -------------------------------------------------------
 # As in the paper's single-environment workers, a sequence's loss is summed over time; we average over sequences.
 # `valid` [T, B] masks the steps between episodes: see `Steps`.
 
@@ -455,9 +381,8 @@ def pixel_change(frames: Tensor, cell: int = 4) -> Tensor:
 
     The slides say "absolute change in average intensity"; like the public code, we average the absolute change.
     """
-    change = frames[1:].maximum(frames[:-1]) - frames[1:].minimum(frames[:-1])  # |difference|, safe in uint8
-    strips = change.flatten(3).float().unflatten(2, (-1, cell)).sum(3)  # [T, B, H / cell, W * C]
-    return strips.unflatten(3, (-1, cell * frames.shape[4])).mean(4) / cell
+    change = frames.float().diff(dim=0).abs_()
+    return F.avg_pool2d(change.flatten(3), (cell, cell * frames.shape[4]))  # the mean over a cell and its channels
 
 
 def pixel_rewards(frames: Tensor) -> Tensor:
@@ -465,19 +390,21 @@ def pixel_rewards(frames: Tensor) -> Tensor:
     return pixel_change(frames[:, :, 2:-2, 2:-2]) / 255
 
 
+def dueling(maps: Tensor) -> Tensor:
+    """Q = V + A - mean A over the actions (Wang et al.). [T+1, B, 1 + A, ...] -> [T+1, B, A, ...]"""
+    value, advantage = maps[:, :, :1], maps[:, :, 1:]
+    return advantage + (value - advantage.mean(2, keepdim=True))
+
+
 def q_learning_loss(q: Tensor, actions: Tensor, rewards: Tensor, discounts: Tensor, valid: Tensor) -> Tensor:
-    """Σ_c L_Q^(c): n-step Q-learning in every cell c.
+    """Σ_c L_Q^(c): n-step Q-learning in every cell c of a grid.
 
-    q [T+1, B, A, cells...]; rewards [T, B, cells...]; actions, discounts and valid [T, B].
+    q [T+1, B, A, rows, columns]; rewards [T, B, rows, columns]; actions, discounts and valid [T, B].
     """
-    actions, discounts, valid = (x.view(*x.shape, *[1] * (rewards.ndim - 2)) for x in (actions, discounts, valid))
-    taken = q[:-1].gather(2, actions.expand_as(rewards).unsqueeze(2)).squeeze(2)
-    return squared_error(taken, n_step_returns(rewards, discounts, q.detach().amax(2), valid), valid)
-
-
-def reconstruction_loss(predicted: Tensor, frames: Tensor) -> Tensor:
-    """The slides' ablation: regress the input itself. predicted [T+1, B, 3, H, W]; frames uint8 [T+1, B, H, W, 3]."""
-    return squared_error(predicted, frames.movedim(4, 2) / 255, valid=torch.tensor(True))
+    actions, discounts, valid = (x[:, :, None, None] for x in (actions, discounts, valid))  # alike in every cell
+    taken = q[:-1].take_along_dim(actions[:, :, None], dim=2).squeeze(2)  # Q(s_t, a_t)
+    best = q.detach().amax(2)  # max_a Q(s_t, a)
+    return squared_error(taken, n_step_returns(rewards, discounts, best, valid), valid)
 
 
 def reward_prediction_loss(logits: Tensor, rewards: Tensor) -> Tensor:
@@ -486,43 +413,110 @@ def reward_prediction_loss(logits: Tensor, rewards: Tensor) -> Tensor:
 
 
 def control_task(agent: Agent, target_cnn: CNN, outputs: Tensor, steps: Steps, args: Args) -> Tensor:
-    """Pixel control or one of the slides' alternatives, which are scaled to as many outputs so that one λ suits all."""
+    """Pixel control, or one of the slides' alternatives. Those are scaled to its 400 cells, so that one λ suits all."""
     maps = agent.decode(outputs)
-    if args.control == "reconstruction":
-        return reconstruction_loss(maps, steps.frame) * CELLS / maps[0, 0].numel()
-    gamma = 0.0 if args.control == "change" else args.control_gamma  # with no future, control is mere prediction
-    actions, _, discounts, valid = steps.transitions(gamma)
-    if args.control == "feature":  # each unit's reward is its own activation
-        rewards = target_cnn(steps.frame[1:]).float()
-    else:
-        rewards = pixel_rewards(steps.frame)
-    return q_learning_loss(dueling(maps), actions, rewards, discounts, valid) * CELLS / rewards[0, 0].numel()
+    actions, _, discounts, valid = steps.transitions(args.control_gamma)
+    if args.control == "pixel":
+        return q_learning_loss(dueling(maps), actions, pixel_rewards(steps.frame), discounts, valid)
+    if args.control == "change":  # with no future, control is mere prediction
+        return q_learning_loss(dueling(maps), actions, pixel_rewards(steps.frame), 0 * discounts, valid)
+    if args.control == "feature":  # each of 32 x 81 units is a cell, whose reward is its own activation
+        q, rewards = dueling(maps).flatten(4), target_cnn(steps.frame[1:]).float().flatten(3)
+        return q_learning_loss(q, actions, rewards, discounts, valid) * CELLS / rewards[0, 0].numel()
+    frames = steps.frame.movedim(4, 2) / 255  # reconstruction
+    return squared_error(maps, frames, valid=torch.tensor(True)) * CELLS / frames[0, 0].numel()
 
 
-def compute_losses(agent: Agent, target_cnn: CNN, replay: Replay, args: Args) -> dict[str, Tensor]:
-    """The terms of L_UNREAL, each with its weight. B rollouts and B replayed sequences share one pass."""
-    steps = replay.sequences(args.num_steps + 1, newest=True, drawn=bool(args.lambda_pc or args.lambda_vr))
-    rollout, replayed = np.s_[:, : args.num_envs], np.s_[:, args.num_envs :]  # the two halves of [T, 2B]
-    actions, rewards, discounts, valid = steps.transitions(args.gamma)  # [T, 2B]
-    outputs, _ = agent(steps)  # [T+1, 2B, hidden]
-    all_values = agent.value(outputs).squeeze(2)  # the last row only bootstraps
-    values, returns = all_values[:-1], n_step_returns(rewards, discounts, all_values, valid)  # [T, 2B]
-    logits = agent.policy(outputs[:-1][rollout])  # [T, B, A]
+def values_and_returns(agent: Agent, outputs: Tensor, steps: Steps, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    """V(s_t), its target R_t, and `valid`. Each [T, B]: the last row only bootstraps."""
+    _, rewards, discounts, valid = steps.transitions(gamma)
+    values = agent.value(outputs).squeeze(2)
+    return values[:-1], n_step_returns(rewards, discounts, values, valid), valid
 
-    losses = {  # L_A3C
-        "policy": policy_loss(logits, actions[rollout], (returns - values)[rollout], valid[rollout]),
-        "entropy": args.ent_coef * entropy_loss(logits, valid[rollout]),
-        "value": args.vf_coef * squared_error(values[rollout], returns[rollout], valid[rollout]),
-    }
-    if args.lambda_vr:  # L_VR
-        losses["value_replay"] = args.lambda_vr * squared_error(values[replayed], returns[replayed], valid[replayed])
-    if args.lambda_pc:  # Σ_c L_Q
-        control = control_task(agent, target_cnn, outputs[replayed], steps.at(replayed), args)
-        losses["control"] = args.lambda_pc * control
-    if args.lambda_rp and (sample := replay.sample_skewed()):  # L_RP
-        frames, reward = sample
-        losses["reward_prediction"] = args.lambda_rp * reward_prediction_loss(agent.predict_reward(frames), reward)
-    return losses
+
+def compute_losses(
+    agent: Agent, target_cnn: CNN, rollout: Steps, replay: Replay, args: Args
+) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """The terms of L_UNREAL, each with its weight, and what else is worth a chart."""
+    replayed = replay.sequences(args.num_steps + 1, drawn=bool(args.lambda_pc or args.lambda_vr))
+    rollout_outputs, replayed_outputs = agent.outputs(rollout, replayed)  # each [T+1, B, hidden]
+    losses, charts = {}, {}
+
+    # On-policy, from the rollout: L_A3C
+    logits = agent.policy(rollout_outputs[:-1])
+    values, returns, valid = values_and_returns(agent, rollout_outputs, rollout, args.gamma)
+    losses["policy"] = policy_loss(logits, rollout.action[1:], returns - values, valid)
+    losses["entropy"] = args.ent_coef * entropy_loss(logits, valid)
+    losses["value"] = args.vf_coef * squared_error(values, returns, valid)
+
+    # Off-policy, from the replay: Σ_c L_Q, L_VR and L_RP
+    if args.lambda_pc:
+        losses["control"] = args.lambda_pc * control_task(agent, target_cnn, replayed_outputs, replayed, args)
+    if args.lambda_vr:
+        values, returns, valid = values_and_returns(agent, replayed_outputs, replayed, args.gamma)
+        losses["value_replay"] = args.lambda_vr * squared_error(values, returns, valid)
+    if args.lambda_rp and (sample := replay.sample_skewed()):
+        frames, rewards = sample
+        logits = agent.predict_reward(frames)
+        losses["reward_prediction"] = args.lambda_rp * reward_prediction_loss(logits, rewards)
+        charts["accuracy/reward_prediction"] = (logits.argmax(1) - 1 == rewards.sign()).float().mean().item()
+    return losses, charts
+
+
+# ------------------------------------------------ Asynchronous updates -----------------------------------------------
+
+
+class Shared:
+    """The weights and the optimiser's statistics as flat vectors, which all workers read and write without locks."""
+
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.args, self.num_actions = args, agent.num_actions
+        self.weights = nn.utils.parameters_to_vector(agent.parameters()).detach().share_memory_()
+        self.mean = torch.zeros_like(self.weights).share_memory_()
+        self.square = torch.full_like(self.weights, float(args.optimizer == "rmsprop")).share_memory_()
+        self.updates = torch.zeros(()).share_memory_()
+        self.steps = torch.zeros(args.workers, dtype=torch.long).share_memory_()  # each worker counts its own
+
+    def pull(self) -> tuple[Tensor, int]:
+        """The weights, and the agent steps taken so far."""
+        return self.weights, int(self.steps.sum())
+
+    def push(self, rank: int, gradient: Tensor, steps: int) -> None:
+        """Descend along a worker's gradient, which it took from `steps` agent steps."""
+        rate = self.args.learning_rate * max(0, 1 - int(self.steps.sum()) / self.args.total_timesteps)
+        self.weights.sub_(self.adam(gradient) if self.args.optimizer == "adam" else self.rmsprop(gradient), alpha=rate)
+        self.steps[rank] += steps
+
+    def adam(self, gradient: Tensor, beta1: float = 0.9, beta2: float = 0.999) -> Tensor:
+        t = int(self.updates.add_(1))
+        self.mean.lerp_(gradient, 1 - beta1)
+        self.square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        unbias = math.sqrt(1 - beta2**t) / (1 - beta1**t)
+        step = self.square.add(1e-16).rsqrt_().mul_(self.mean).mul_(unbias)  # mean / √square
+        return step.clamp_(-3, 3)  # a race between workers can keep a write to `mean` and lose that to `square`
+
+    def rmsprop(self, gradient: Tensor, decay: float = 0.99) -> Tensor:
+        """TensorFlow's: unlike torch's, it starts `square` at 1 and puts ε under the root."""
+        self.square.lerp_(gradient.square(), 1 - decay)
+        return gradient / (self.square + 0.1).sqrt()
+
+
+def load_weights(agent: Agent, weights: Tensor) -> None:
+    parameters = list(agent.parameters())
+    for parameter, chunk in zip(parameters, weights.split([p.numel() for p in parameters]), strict=True):
+        parameter.data.copy_(chunk.view_as(parameter))
+
+
+def clipped_gradient(loss: Tensor, agent: Agent, max_norm: float) -> Tensor:
+    """∇loss as one vector, no longer than `max_norm`."""
+    gradients = torch.autograd.grad(loss, list(agent.parameters()), materialize_grads=True)
+    gradient = torch.cat([gradient.flatten().float() for gradient in gradients])
+    norm = float(gradient.norm())
+    check(math.isfinite(norm + loss.item()), f"training diverged: a loss is not finite ({loss}, gradient norm {norm})")
+    return gradient.mul_(max_norm / max(norm, max_norm))
+
+
+Report = tuple[int, list[tuple[float, int]], dict[str, float]]  # of an update: its steps, episodes and charts
 
 
 def learn(rank: int, args: Args, shared: Shared) -> Iterator[Report]:
@@ -542,115 +536,76 @@ def learn(rank: int, args: Args, shared: Shared) -> Iterator[Report]:
                 target_period = step // args.target_frequency
                 target_cnn = copy.deepcopy(agent.cnn).requires_grad_(False)
 
-            steps, actor.episodes = 0, []
-            for _ in range(args.num_steps):
-                replay.add(actor.step(agent))
-                steps += int(actor.now.age.count_nonzero())
-
-            losses = compute_losses(agent, target_cnn, replay, args)
+            actor.episodes = []
+            rollout = actor.unroll(agent, args.num_steps)
+            replay.add(fresh := rollout.at(np.s_[1:]))  # its first row was the last of the rollout before
+            losses, charts = compute_losses(agent, target_cnn, rollout, replay, args)
             loss = torch.stack(list(losses.values())).sum()  # L_UNREAL
+            steps = int(fresh.age.count_nonzero())
             shared.push(rank, clipped_gradient(loss, agent, args.max_grad_norm), steps)
-            yield Report(steps, actor.episodes, {name: term.item() for name, term in losses.items()})
+            yield steps, actor.episodes, charts | {f"losses/{name}_loss": term.item() for name, term in losses.items()}
 
 
-# --------------------------------------------------- Acceleration ----------------------------------------------------
-
-
-def precision(args: Args) -> torch.dtype:
-    return torch.bfloat16 if args.accelerate and torch.cpu._is_avx512_bf16_supported() else torch.float32
-
-
-class FoldedConv(nn.Conv2d):
-    """The same strided convolution, with each stride's columns read as channels: 3 channels starve the vector units."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        stride = self.stride[1]
-        x, kernel = (t.movedim(1, 3).unflatten(2, (-1, stride)).flatten(3).movedim(3, 1) for t in (x, self.weight))
-        return F.conv2d(x, kernel, self.bias, stride=(stride, 1))
-
-
-class SteppingLSTM(nn.LSTM):
-    """The same LSTM. Its kernel for sequences repacks the weights at every call, which one step cannot repay."""
-
-    def forward(self, x: Any, state: Any = None) -> Any:
-        if len(x) > 1:
-            return super().forward(x, state)
-        h, c = torch.lstm_cell(x[0], (state[0][0], state[1][0]), *self.parameters())
-        return h[None], (h[None], c[None])
-
-
-def accelerate(agent: Agent, args: Args) -> Agent:
-    """Hold a worker's copy of the trunks in bf16. The shared weights, the LSTM and the losses stay fp32."""
-    if not args.accelerate:
-        return agent
-    for trunk in agent.modules():
-        if isinstance(trunk, Trunk):
-            trunk.to(precision(args))
-    agent.cnn.convs[0].__class__ = agent.cnn.convs[2].__class__ = FoldedConv
-    agent.lstm.__class__ = SteppingLSTM
-    if sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
-        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
-    return agent
-
-
-# ----------------------------------------------- Training, evaluation ------------------------------------------------
-
-Launcher = Callable[..., Generator[Report, None, None]]
-
-
-def train(args: Args, shared: Shared, run: "Run", launch: Launcher) -> None:
-    """`launch` runs `learn` in every worker; this process only logs and saves."""
-    _, step = shared.pull()
-    with deferred_signals() as stop, progress_bar(step, args.total_timesteps) as bar:
-        with closing(launch(learn, args, shared, stop)) as reports:
+def train(args: Args, launch: Callable[..., Generator[Report, None, None]] | None = None) -> Path:
+    """Run `learn` in every worker, or where `launch` runs it, while this process logs and saves. Returns the folder."""
+    with open_run(args, local=launch is None) as run:
+        with closing((launch or in_workers)(learn, run.args, run.shared, run.stop)) as reports:
             for report in reports:
-                step += report.steps
-                run.log(step, report, bar)
-                if time.monotonic() - run.saved_at > args.checkpoint_seconds:
-                    run.save()
-        run.save()
+                run.log(*report)
+    return run.folder
 
 
-def play(rank: int, args: Args, folder: Path) -> Iterator[tuple[int, float] | None]:
-    """One worker's share of the evaluation: the number and the score of each episode, under the base policy."""
+def play(rank: int, args: Args, folder: Path) -> Iterator[tuple[int, float, bool] | None]:
+    """One worker's share of the evaluation, under the base policy: each episode's number, score, and whether cut."""
     agent = load_agent(load_checkpoint(folder))
     with closing(make_env(args.env)) as env:
         for episode in range(rank, args.eval_episodes, args.workers):
             actor = Actor([env], args.hidden_size, seed=[args.seed, 1, episode])
-            frames = [actor.outcomes[0].frame]
-            while not actor.episodes:
+            film = [actor.outcomes[0].frame] if args.capture_video and episode == 0 else []
+            while not actor.episodes and actor.ages[0] < LONGEST_EPISODE:
                 actor.step(agent)
-                if args.capture_video and episode == 0:
-                    frames.append(actor.outcomes[0].frame)
+                if film:
+                    film.append(actor.outcomes[0].frame)
                 if actor.ages[0] % 100 == 0:
                     yield None  # a worker that speaks finds out whether its parent is gone
-            if args.capture_video and episode == 0:
-                write_clip(folder / "videos" / "train.mp4", frames)
-            yield episode, actor.episodes[0][0]
+            if film:
+                write_clip(folder / "videos" / "train.mp4", film)
+            yield episode, actor.totals[0], not actor.episodes
 
 
 def evaluate(args: Args, folder: Path) -> None:
-    args, scores = replace(args, workers=min(args.workers, args.eval_episodes)), {}
-    with deferred_signals() as stop, progress_bar(0, args.eval_episodes, "episode") as bar:
-        for episode, score in filter(None, in_workers(play, args, folder, stop)):
-            scores[episode] = score
-            bar.update()
-    returns = [scores[episode] for episode in sorted(scores)]
-    modes = {"train": {"mean": np.mean(returns), "std": np.std(returns), "returns": returns}} if returns else {}
-    write_results(folder / "results.json", load_checkpoint(folder), modes)
+    args, scores = replace(args, workers=min(args.workers, usable_cores(), args.eval_episodes or 1)), {}
+    with claim(folder):
+        if args.eval_episodes:
+            with deferred_signals() as stop, closing(in_workers(play, args, folder, stop)) as messages:
+                played = sorted(progress_bar(filter(None, messages), total=args.eval_episodes, unit="episode"))
+            _, returns, cut = map(list, zip(*played, strict=True))
+            scores["train"] = {"mean": np.mean(returns), "std": np.std(returns), "returns": returns, "cut": sum(cut)}
+            if any(cut):
+                say(f"{sum(cut)} of the episodes had not ended after {LONGEST_EPISODE:,} steps, and were cut there.")
+        write_results(folder / "results.json", saved := load_checkpoint(folder), scores)
+    say(f"Results of {saved['step']:,} steps are in {folder / 'results.json'}")
 
 
+# ================================================ The paper ends here ================================================
 # --------------------------------------------- Families of environments ----------------------------------------------
 
 
+def make_env(name: str) -> Env:
+    families: dict[str, Callable[[str], Env]] = {"doom": Doom, "dm_control": Control, "dmlab": Lab}
+    family, _, rest = ("doom", "", name) if name.lower().endswith(".cfg") else name.strip().partition("/")
+    return families[family.lower()](rest) if family.lower() in families else Gymnasium(name)
+
+
 def shrink(image: np.ndarray) -> np.ndarray:
-    far = max(image.shape) > 2 * SIDE  # then bilinear would skip pixels; nearer, it is six times as fast
-    return cv2.resize(image, (SIDE, SIDE), interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
+    if max(image.shape) <= 2 * SIDE:  # bilinear skips no pixel yet, and is six times as fast
+        return cv2.resize(image, (SIDE, SIDE))
+    image = cv2.resize(image, [max(side, SIDE) for side in image.shape[1::-1]])  # INTER_AREA skips if a side grows
+    return cv2.resize(image, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
 
 
 class Doom:
-    """A ViZDoom scenario, with one action for each button.
+    """A bundled ViZDoom scenario or the path of a `.cfg`, with one action for each button.
 
     The score has the scenario's living reward, which would make every step a rewarding one. We train on
     events instead: its other rewards, -1 for dying and, in health gathering, +1 for a medkit.
@@ -661,23 +616,35 @@ class Doom:
     def __init__(self, scenario: str) -> None:
         import vizdoom
 
-        configs = {path.stem: path for path in Path(vizdoom.scenarios_path).glob("*.cfg")}
-        scenario = find_name(scenario, configs, "doom/")
-        check(not scenario.startswith(("cig", "multi")), f"--env doom/{scenario} needs several players")
-        check(scenario not in ("doom", "doom2", "oblige"), f"--env doom/{scenario} needs maps that ViZDoom lacks")
-        self.name, self.game = f"doom/{scenario}", (game := vizdoom.DoomGame())
-        game.load_config(str(configs[scenario]))
-        if scenario == "freedoom1":  # its file names no map, and the engine would wait for the default one for ever
+        if scenario.lower().endswith(".cfg"):
+            self.name = str(config := Path(scenario).expanduser().resolve())
+        else:
+            bundled = {path.stem: path for path in Path(vizdoom.scenarios_path).glob("*.cfg")}
+            config = bundled[find_name(scenario, bundled, "doom/")]
+            self.name = f"doom/{config.stem}"
+            check(not config.stem.startswith(("cig", "multi")), f"--env {self.name} needs several players")
+            check(config.stem != "oblige", f"--env {self.name} needs maps that ViZDoom lacks")
+        self.game = game = vizdoom.DoomGame()
+        check(config.is_file() and game.load_config(str(config)), f"--env {self.name} is missing, or has a bad line")
+        if self.name == "doom/freedoom1":  # its file names no map
             game.set_doom_map("E1M1")
-        self.time_limit = game.get_episode_timeout() or math.inf
+        base = Path(game.get_doom_game_path() or "freedoom2.wad")
+        base = base if base.exists() else Path(vizdoom.root_path, base.name)
+        wads, level = [Path(game.get_doom_scenario_path() or base), base], game.get_doom_map().upper()
+        for wad in wads:
+            check(wad.is_file(), f"--env {self.name} needs maps from {wad}, which is missing")
+        found = any(level.encode() in wad.read_bytes().upper() for wad in wads)
+        check(found, f"--env {self.name}: there is no {level} in {wads[0]}")  # the engine would wait for it for ever
         buttons = [button for button in game.get_available_buttons() if vizdoom.is_binary_button(button)]
+        check(buttons, f"--env {self.name} has no on-off button")
+        self.num_actions, self.medkits = len(buttons), config.stem.startswith("health_gathering")
+        self.time_limit = game.get_episode_timeout() or math.inf
         game.set_config({
             "episode_timeout": 0,  # we keep the time, since the engine's own timeout withholds the last frame
-            "available_buttons": buttons, "available_game_variables": [vizdoom.HEALTH],
+            "available_buttons": buttons, "available_game_variables": [vizdoom.HEALTH], "mode": vizdoom.PLAYER,
             "screen_resolution": vizdoom.RES_160X120, "screen_format": vizdoom.RGB24, "window_visible": False,
             "audio_buffer_enabled": False, "automap_buffer_enabled": False, "doom_config_path": os.devnull,
         })  # fmt: skip
-        self.num_actions, self.medkits = len(buttons), scenario.startswith("health_gathering")
 
     def reset(self, seed: int | None = None) -> np.ndarray:
         if not self.game.is_running():
@@ -711,38 +678,51 @@ class Doom:
         self.game.close()
 
 
+def is_atari(name: str) -> bool:
+    games = (letters(game) for game, spec in gym.registry.items() if "ale_py" in str(spec.entry_point))
+    return letters(name.rpartition(":")[2]) in games
+
+
 class Gymnasium:
     """Atari, with Gymnasium's preprocessing but in colour, or any other environment of images and discrete actions."""
 
     def __init__(self, name: str) -> None:
-        import ale_py
-
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.name = name if ":" in name else find_name(name, gym.registry)  # `module:Id` registers itself
-        atari = "ale_py" in str(getattr(gym.registry.get(self.name.rpartition(":")[2]), "entry_point", ""))
         try:
-            env = gym.make(self.name, frameskip=1) if atari else gym.make(self.name)
+            env = gym.make(self.name, frameskip=1) if (atari := is_atari(name)) else gym.make(self.name)
         except (gym.error.Error, ImportError) as error:
             fail(f"--env {name}: {error}")
         if atari:
             noops = 30 if env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP" else 0
             env = gym.wrappers.AtariPreprocessing(env, noop_max=noops, grayscale_obs=False)
-        self.env, self.repeat = env, REPEAT if atari else 1
-        images, actions = self.env.observation_space, self.env.action_space
+        self.env, self.repeat, images, actions = env, REPEAT if atari else 1, env.observation_space, env.action_space
         if not isinstance(actions, gym.spaces.Discrete):
             fail(f"--env {name} must have discrete actions, not {actions}")
-        if not (isinstance(images, gym.spaces.Box) and len(images.shape) in (2, 3) and images.is_bounded()):
-            fail(f"--env {name} must have image observations, not {type(images).__name__} of shape {images.shape}")
-        self.channel_axis = int(np.argmin(shape := np.atleast_3d(images.low).shape))
-        check(shape[self.channel_axis] in (1, 3, 4), f"--env {name}: {images.shape} is not a gray or colour image")
+        if not (isinstance(images, gym.spaces.Box) and len(images.shape) > 1 and images.is_bounded()):
+            fail(f"--env {name} must have bounded image observations, not {type(images).__name__} of {images.shape}")
         self.num_actions, self.first_action = int(actions.n), int(actions.start)
-        self.low, self.high = float(images.low.min()), float(images.high.max())
+        self.low, self.span = images.low, np.maximum(images.high - images.low.astype(float), 1e-30)
+        self.is_bytes = images == gym.spaces.Box(0, 255, images.shape, np.uint8)
+        shape = np.atleast_3d(images.low).shape
+        self.channel_axis = 2 if shape[2] in (1, 3) else 0
+        single = len(shape) == 3 and shape[self.channel_axis] in (1, 3)
+        check(single, f"--env {name}: {shape} is not one gray or RGB frame. Drop any alpha; the LSTM needs no stack")
+        if not atari:
+            contrast = np.ptp(self.levels(env.reset(seed=0)[0]))
+            check(not 0 < contrast < 8, f"--env {name}: its first frame is nearly flat within its bounds, {images}")
 
-    def picture(self, image: np.ndarray) -> np.ndarray:
-        if image.dtype != np.uint8:
-            image = np.uint8((image - self.low) * (255 / (self.high - self.low)))  # type: ignore[assignment]
-        image = np.moveaxis(np.atleast_3d(image), self.channel_axis, 2)
-        return shrink(image.repeat(3, axis=2) if image.shape[2] == 1 else image[..., :3])
+    def levels(self, image: Any) -> np.ndarray:
+        """From the bounds of the observation space to 0 and 255."""
+        levels = (np.asarray(image, float) - self.low) * (255 / self.span) + 1e-3  # k / 255 must come to k
+        check(-0.5 < levels.min() and levels.max() < 255.5, f"--env {self.name}: a frame leaves its space's bounds")
+        return levels
+
+    def picture(self, image: Any) -> np.ndarray:
+        image = np.asarray(image)
+        pixels = image if self.is_bytes and image.dtype == np.uint8 else self.levels(image).astype(np.uint8)
+        pixels = np.moveaxis(np.atleast_3d(pixels), self.channel_axis, 2)
+        return shrink(pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels)
 
     def reset(self, seed: int | None = None) -> np.ndarray:
         return self.picture(self.env.reset(seed=seed)[0])
@@ -761,10 +741,10 @@ class Control:
     repeat = REPEAT
 
     def __init__(self, name: str) -> None:
-        require_opengl()
+        choose_renderer()
         from dm_control import mujoco, suite
 
-        task = find_name(name, map("-".join, suite.ALL_TASKS), "dm_control/")
+        task = find_name(name.removesuffix("-v0"), map("-".join, suite.ALL_TASKS), "dm_control/")
         self.name, self.sim = f"dm_control/{task}", suite.load(*task.split("-"))
         bounds = self.sim.action_spec()
         check(not task.startswith("lqr"), f"--env {self.name} has unbounded actions and no time limit")
@@ -794,20 +774,18 @@ class Control:
 class Lab:
     """A level of DeepMind Lab, with the usual nine actions. Lab does not tell a time limit from a terminal."""
 
-    repeat = REPEAT
+    repeat, num_actions = REPEAT, 9
     MOVES = (  # turn, strafe, advance, fire
         (0, 0, 1, 0), (0, 0, -1, 0), (0, -1, 0, 0), (0, 1, 0, 0), (-20, 0, 0, 0), (20, 0, 0, 0),
         (-20, 0, 1, 0), (20, 0, 1, 0), (0, 0, 0, 1),
     )  # fmt: skip
 
     def __init__(self, level: str) -> None:
-        self.name, self.num_actions = f"dmlab/{level}", len(self.MOVES)
-        check(find_spec("deepmind_lab"), f"--env {self.name} needs deepmind_lab, which must be built from source")
-        import deepmind_lab
-
-        config = {"width": str(SIDE), "height": str(SIDE), "fps": "60"}
+        self.name, config = f"dmlab/{level}", {"width": str(SIDE), "height": str(SIDE), "fps": "60"}
         try:
-            self.lab = deepmind_lab.Lab(level, ["RGB_INTERLEAVED"], config=config)
+            self.lab = import_module("deepmind_lab").Lab(level, ["RGB_INTERLEAVED"], config=config)
+        except ImportError as error:  # Lab's own package imports `imp` and `pkg_resources`
+            fail(f"--env {self.name} needs deepmind_lab built from source, on Python 3.11 with setuptools<81: {error}")
         except (RuntimeError, ValueError) as error:
             fail(f"--env {self.name}: {error}")
 
@@ -829,69 +807,154 @@ class Lab:
         self.lab.close()
 
 
-def make_env(name: str) -> Env:
-    families: dict[str, Callable[[str], Env]] = {"doom": Doom, "dm_control": Control, "dmlab": Lab}
-    family, _, rest = name.strip().partition("/")
-    return families[family.lower()](rest) if family.lower() in families else Gymnasium(name)
+def letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def find_name(name: str, names: Iterable[str], family: str = "") -> str:
+    """The known name that differs from `name` at most in case and punctuation."""
+    known = {letters(known): known for known in names}
+    if letters(name) not in known:
+        nearest = ", ".join(family + known[near] for near in difflib.get_close_matches(letters(name), known, cutoff=0))
+        hint = "" if family else ". Other families begin with doom/, dm_control/ or dmlab/"
+        fail(f"--env {family}{name} is unknown. Nearest: {nearest}{hint}")
+    return known[letters(name)]
+
+
+def choose_renderer() -> None:
+    """dm_control reads MUJOCO_GL on import, and by itself would ask for a display."""
+    import_module("torch._dynamo")  # it loads Triton, which crashes if Mesa has loaded its own LLVM first
+    if sys.platform == "linux":
+        installed, wanted = "egl" if ctypes.util.find_library("EGL") else "osmesa", os.getenv("PYOPENGL_PLATFORM", "")
+        os.environ.setdefault("MUJOCO_GL", {"": installed, "egl": "egl", "osmesa": "osmesa"}.get(wanted, "glfw"))
+    warnings.filterwarnings("error", module="glfw")  # it only warns of a missing display
+    try:
+        physics = import_module("dm_control.mujoco").Physics.from_xml_string("<mujoco/>")
+        physics.render(8, 8)
+        physics.free()
+    except Exception as error:  # each back end has its own way to fail
+        fail(
+            f"no working OpenGL with MUJOCO_GL={os.getenv('MUJOCO_GL')} ({error}). On Debian or Ubuntu: "
+            "apt install libegl1 libopengl0 libgl1 libgl1-mesa-dri, and unset MUJOCO_GL and PYOPENGL_PLATFORM"
+        )
+
+
+# --------------------------------------------------- Acceleration ----------------------------------------------------
+
+
+def precision(args: Args) -> torch.dtype:
+    return torch.bfloat16 if args.accelerate and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+class FoldedConv(nn.Conv2d):
+    """The same strided convolution, with each stride's columns read as channels: 3 channels starve the vector units."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        stride = self.stride[1]
+        if any(self.padding) or x.shape[3] % stride or self.kernel_size[1] % stride:
+            return super().forward(x)
+        x, kernel = (t.movedim(1, 3).unflatten(2, (-1, stride)).flatten(3).movedim(3, 1) for t in (x, self.weight))
+        return F.conv2d(x, kernel, self.bias, stride=(stride, 1))
+
+
+class SteppingLSTM(nn.LSTM):
+    """The same LSTM. Its kernel for sequences repacks the weights at every call, which one step cannot repay."""
+
+    def forward(self, x: Any, state: Any = None) -> Any:
+        if len(x) > 1:
+            return super().forward(x, state)
+        h, c = torch.lstm_cell(x[0], (state[0][0], state[1][0]), *self.parameters())
+        return h[None], (h[None], c[None])
+
+
+def accelerate(agent: Agent, args: Args) -> Agent:
+    """Rebuild a worker's agent from faster layers. The shared weights, the LSTM and the losses stay fp32."""
+    if not args.accelerate:
+        return agent
+    weights = agent.state_dict()
+    for i, conv in enumerate(agent.cnn.convs):
+        if isinstance(conv, nn.Conv2d):
+            shape: Any = conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding
+            agent.cnn.convs[i] = FoldedConv(*shape)
+    agent.lstm = SteppingLSTM(agent.lstm.input_size, agent.lstm.hidden_size)
+    agent.load_state_dict(weights)
+    for trunk in agent.modules():
+        if isinstance(trunk, Trunk):
+            trunk.to(precision(args))
+    if sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    return agent
 
 
 # -------------------------------- Plumbing: processes, files, messages, command line --------------------------------
 
-FORMAT = {"script": "unreal_a3c", "format_version": 1}
+FORMAT = {"script": "unreal_a3c", "format_version": 2}
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
-FREE_FLAGS = """eval resume run_dir eval_episodes capture_video checkpoint_seconds track device accelerate
-    workers""".split()
+FREE_FLAGS = (
+    "eval resume run_dir eval_episodes capture_video checkpoint_seconds track device accelerate workers".split()
+)
+
+
+class Parcel(partial):
+    """A call that travels with this script's code as it stands now, so that a loss replaced in a notebook counts."""
+
+    def __reduce__(self) -> Any:
+        class Pickler(cloudpickle.Pickler):  # with multiprocessing's rules too, by which shared tensors stay shared
+            dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(ForkingPickler(io.BytesIO()).dispatch_table)
+
+        cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        Pickler(contents := io.BytesIO()).dump(partial(self.func, *self.args))
+        return cloudpickle.loads, (contents.getvalue(),)
 
 
 def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: list[int]) -> Generator[Any, None, None]:
     """Run `job(rank, args, data)` in each worker process, and yield all that they yield until `stop` fills."""
-    context = torch.multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")  # the workers share one clean copy of the libraries
+    context.set_forkserver_preload(["ale_py", "av", "cv2", "pydantic.dataclasses", "torch.utils.tensorboard", "tyro"])
     workers: dict[Any, Any] = {}  # by our end of the pipe
     try:
         for rank in range(args.workers):
             ours, theirs = context.Pipe(duplex=False)
-            workers[ours] = context.Process(target=serve, args=(theirs, job, rank, args, data), name=f"worker {rank}")
-            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited: Ctrl-C is for the parent to handle
+            call = Parcel(serve, theirs, dict(os.environ), job, rank, args, data)
+            workers[ours] = context.Process(target=call, name=f"worker {rank}")
             workers[ours].start()
-            signal.signal(signal.SIGINT, handler)
             theirs.close()
         running = list(workers)
         while running and not stop:
             ready: list[Any] = multiprocessing.connection.wait(running, timeout=0.2)
             for pipe in ready:
-                worker = workers[pipe]
                 try:
                     message = pipe.recv()
                 except EOFError:
                     running.remove(pipe)
-                    worker.join()
+                    (worker := workers[pipe]).join()
                     check(stop or worker.exitcode == 0, f"{worker.name} died with exit code {worker.exitcode}")
                     continue
                 if isinstance(message, SystemExit):
-                    check(stop, f"{worker.name} failed: {message.code}")
+                    check(stop, f"{workers[pipe].name} failed: {message.code}")
                 else:
                     yield message
     finally:
         for pipe in workers:
             pipe.close()  # a worker's next message fails, and it closes its environments
         deadline = time.monotonic() + 5
-        for worker in workers.values():
-            if worker.pid:
-                worker.join(max(0, deadline - time.monotonic()))
-                with suppress(ProcessLookupError):
-                    os.killpg(worker.pid, signal.SIGKILL)  # whatever is left of it, engines included
-                worker.kill()
+        for worker in (worker for worker in workers.values() if worker.pid):
+            worker.join(max(0, deadline - time.monotonic()))
+            with suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)  # whatever is left of it, engines included
+            worker.kill()
 
 
-def serve(
-    pipe: multiprocessing.connection.Connection, job: Callable[..., Any], rank: int, args: Args, data: Any
-) -> None:
+def serve(pipe: Any, environ: dict[str, str], job: Callable[..., Any], rank: int, args: Args, data: Any) -> None:
     """The life of a worker process. When its parent ends, even by SIGKILL, the pipe breaks and it ends too."""
     os.set_inheritable(pipe.fileno(), False)  # or the engines would hold it open after this worker died
     os.setsid()  # a group of its own, so that one signal ends it with its engines
-    if sys.platform == "linux" and args.workers == len(cores := sorted(os.sched_getaffinity(0))):
-        os.sched_setaffinity(0, [cores[rank]])  # its engines follow, and waking one is far cheaper on the same core
+    os.environ.update(environ)
+    if sys.platform == "linux" and args.workers % len(cores := sorted(os.sched_getaffinity(0))) == 0:
+        os.sched_setaffinity(0, [cores[rank % len(cores)]])  # its engines follow, and wake far faster on its core
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # idle weights' statistics decay to numbers that are slow to compute with
     cv2.setNumThreads(1)
     with suppress(BrokenPipeError):
         try:
@@ -907,90 +970,79 @@ def serve(
 class Run:
     """What a run writes while it trains: TensorBoard and `checkpoint.pt`."""
 
-    def __init__(self, args: Args, folder: Path, shared: Shared, machine: dict[str, Any], saved: Any) -> None:
-        self.args, self.folder, self.shared, self.machine = args, folder, shared, machine
-        self.curve: list[tuple[int, float]] = saved["curve"] if saved else []  # step, and the scores that ended there
-        self.started = time.monotonic() - (saved["seconds"] if saved else 0)
-        if saved:
-            for name, tensor in saved["optimizer"].items():
-                getattr(shared, name).copy_(tensor)
-            shared.steps[0] = saved["step"]
-        else:
-            check_unused(folder)
-        self.reports = 0
+    def __init__(self, args: Args, folder: Path, env: Env, stop: list[int]) -> None:
+        self.args, self.folder, self.stop, self.window = args, folder, stop, list[dict[str, float]]()
+        self.machine: dict[str, Any] = {package: metadata.version(package) for package in ("torch", "gymnasium")}
+        self.machine |= {"device": "cpu", "precision": "bf16" if precision(args) == torch.bfloat16 else "fp32"}
+        self.machine |= {"workers": args.workers, "action_repeat": env.repeat}
+        saved = load_checkpoint(folder) if args.resume else {}
+        check_resumable(args, saved) if saved else check_unused(folder)
+        torch.manual_seed(args.seed)
+        self.agent = load_agent(saved) if saved else Agent(args, env.num_actions)
+        self.shared = Shared(args, self.agent)
+        for name, tensor in saved.get("optimizer", {}).items():
+            getattr(self.shared, name).copy_(tensor)
+        self.shared.steps[0] = self.step = saved.get("step", 0)
+        self.id, self.curve = saved.get("id", uuid.uuid4().hex), saved.get("curve", [])  # step, mean score
+        self.started = time.monotonic() - saved.get("seconds", 0)
+        for log in folder.glob("events.out.*") if "logs" in saved else []:  # TensorBoard would keep later points
+            os.truncate(log, saved["logs"].get(log.name, 0))
         self.save()
-        self.writer = open_tensorboard(args, folder, shared.pull()[1])
+        self.writer = open_tensorboard(args, folder, self.step, self.id)
+        say("\n".join(f"{key}: {value}" for key, value in (self.machine | {"run": folder}).items()))
+        self.bar = progress_bar(initial=self.step, total=args.total_timesteps, unit="step", smoothing=0.02)
 
-    def log(self, step: int, report: Report, bar: tqdm) -> None:
-        if report.episodes:
-            score, length = np.mean(report.episodes, axis=0).tolist()
-            self.curve.append((step, score))
-            bar.set_postfix_str(f"return {np.mean([score for _, score in self.curve[-20:]]):.4g}", refresh=False)
-            self.writer.add_scalar("charts/episodic_return", score, step)
-            self.writer.add_scalar("charts/episodic_length", length, step)
-        if self.reports % 20 == 0:
-            self.writer.add_scalar("charts/SPS", step / (time.monotonic() - self.started), step)
-            for name, loss in report.losses.items():
-                self.writer.add_scalar(f"losses/{name}_loss", loss, step)
-        self.writer.flush()
-        self.reports += 1
-        bar.update(min(step, self.args.total_timesteps) - bar.n)
+    def log(self, steps: int, episodes: list[tuple[float, int]], scalars: dict[str, float]) -> None:
+        self.step += steps
+        self.window.append(scalars)
+        points = {}
+        if episodes:
+            points["charts/episodic_return"], points["charts/episodic_length"] = np.mean(episodes, axis=0).tolist()
+            self.curve.append((self.step, points["charts/episodic_return"]))
+            self.bar.set_postfix_str(f"return {np.mean([score for _, score in self.curve[-20:]]):.4g}", refresh=False)
+        if len(self.window) == 20 or self.step >= self.args.total_timesteps:  # means over 20 updates
+            points |= {tag: np.mean([row[tag] for row in self.window if tag in row]) for tag in scalars}
+            points["charts/SPS"], self.window = self.step / (time.monotonic() - self.started), []
+        for tag, value in points.items():
+            self.writer.add_scalar(tag, value, self.step)
+        self.bar.update(min(self.step, self.args.total_timesteps) - self.bar.n)
+        if time.monotonic() - self.saved_at > self.args.checkpoint_seconds:
+            self.writer.flush()
+            self.save()
 
     def save(self) -> None:
-        (weights, step), agent = self.shared.pull(), Agent(self.args, self.shared.num_actions)
-        load_weights(agent, weights)
-        check(all(p.isfinite().all() for p in agent.parameters()), "training diverged: a weight is not finite")
-        checkpoint = FORMAT | {
-            "args": asdict(self.args),
-            "agent": agent.state_dict(),
-            "num_actions": agent.num_actions,
-            "optimizer": {name: getattr(self.shared, name).clone() for name in ("mean", "square", "updates")},
-            "step": step,
-            "sim_steps": step * self.machine["action_repeat"],
-            "seconds": time.monotonic() - self.started,
-            "curve": self.curve,
-            "machine": self.machine,
-        }
-        save_tensors(self.folder / "checkpoint.pt", checkpoint)
+        weights, step = self.shared.pull()
+        load_weights(self.agent, weights)
+        check(all(p.isfinite().all() for p in self.agent.parameters()), "training diverged: a weight is not finite")
+        saved = FORMAT | {"id": self.id, "args": asdict(self.args), "machine": self.machine, "curve": self.curve}
+        saved |= {"agent": self.agent.state_dict(), "num_actions": self.agent.num_actions}
+        saved |= {"optimizer": {name: getattr(self.shared, name).clone() for name in ("mean", "square", "updates")}}
+        saved |= {"step": step, "sim_steps": step * self.machine["action_repeat"]}
+        saved |= {"logs": {log.name: log.stat().st_size for log in self.folder.glob("events.out.*")}}
+        save_checkpoint(self.folder, saved | {"seconds": time.monotonic() - self.started})
         self.saved_at = time.monotonic()
 
-    def close(self) -> None:
-        self.writer.close()
+
+@contextmanager
+def open_run(args: Args, local: bool) -> Iterator[Run]:
+    with closing(make_env(args.env)) as env:
+        check_settings(args := replace(args, env=env.name))
+    check_room(args, env.num_actions, args.workers if local else 0)
+    folder = run_folder(args.resume) if args.resume else Path(args.run_dir or fresh_folder(args)).expanduser()
+    with claim(folder), deferred_signals() as stop:
+        run = Run(args, folder, env, stop)
+        with run.bar, run.writer:
+            yield run
+        run.save()
 
 
-def load_agent(saved: dict[str, Any]) -> Agent:
-    agent = Agent(Args(**saved["args"]), saved["num_actions"])
-    agent.load_state_dict(saved["agent"])
-    return agent
-
-
-def find_name(name: str, names: Iterable[str], family: str = "") -> str:
-    """The known name that differs from `name` at most in case, in punctuation or, for dm_control, by a `-v0`."""
-    letters = partial(re.sub, r"[\W_]|v0$" if family == "dm_control/" else r"[\W_]", "")
-    known = {letters(known.lower()): known for known in names}
-    if (key := letters(name.lower())) not in known:
-        nearest = ", ".join(family + known[near] for near in difflib.get_close_matches(key, known, cutoff=0))
-        hint = "" if family else ". Other families begin with doom/, dm_control/ or dmlab/"
-        fail(f"--env {family}{name} is unknown. Nearest: {nearest}{hint}")
-    return known[key]
-
-
-def require_opengl() -> None:
-    """dm_control reads MUJOCO_GL on import, and by itself would ask for a display."""
-    import_module("torch._dynamo")  # it loads Triton, which crashes if Mesa has loaded its own LLVM first
-    if sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "egl" if ctypes.util.find_library("EGL") else "osmesa")
+def say(text: str, stream: Any = None) -> None:
+    """Print. A closed pipe or terminal must not end a run."""
+    stream = stream or sys.stdout
     try:
-        from dm_control import mujoco
-
-        physics = mujoco.Physics.from_xml_string("<mujoco/>")
-        physics.render(8, 8)
-        physics.free()
-    except Exception as error:  # each back end has its own way to fail
-        fail(
-            f"no working OpenGL with MUJOCO_GL={os.getenv('MUJOCO_GL')} ({error}). "
-            "On Debian or Ubuntu: apt install libegl1 libopengl0 libgl1 libgl1-mesa-dri, and unset MUJOCO_GL"
-        )
+        print(text, file=stream, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def fail(message: str) -> NoReturn:
@@ -1000,6 +1052,22 @@ def fail(message: str) -> NoReturn:
 def check(condition: Any, message: str) -> None:
     if not condition:
         fail(message)
+
+
+def flag(name: str, value: Any) -> str:
+    return f"--{name.replace('_', '-')} {value}"
+
+
+def settle(given: Any, validate: Callable[[Any], Args]) -> Args:
+    """What `Args(...)` does with its arguments: lay them over `defaults`, and name any that is out of its range."""
+    flags = {name: str(value) if isinstance(value, Path) else value for name, value in (given.kwargs or {}).items()}
+    try:
+        args = validate(type(given)(given.args, flags))
+    except pydantic.ValidationError as invalid:
+        error = invalid.errors()[0]
+        fail(f"{flag(str(error['loc'][0]), error['input'])}: {error['msg'].replace('Input', 'it')}")
+    vars(args).update({name: value for name, value in defaults(args.env, args.workers).items() if name not in flags})
+    return args
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
@@ -1016,9 +1084,19 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
         fail(f"cannot write {path}: {error.strerror}. The last checkpoint stands.")
 
 
-def save_tensors(path: Path, contents: Any) -> None:
-    torch.save(contents, buffer := io.BytesIO())
-    write_atomically(path, buffer.getbuffer())
+def run_folder(path: Path | str) -> Path:
+    """A file in a run folder, such as its checkpoint, stands for the folder."""
+    return path.parent if (path := Path(path).expanduser()).is_file() else path
+
+
+def save_checkpoint(folder: Path, saved: dict[str, Any]) -> None:
+    """Scores that older weights earned move to `history`, so that none stands beside these."""
+    if (results := folder / "results.json").exists():
+        write_results(results, load_checkpoint(folder), {})  # format 1 did not say which weights earned a score
+    torch.save(saved, buffer := io.BytesIO())
+    write_atomically(folder / "checkpoint.pt", buffer.getbuffer())
+    if results.exists():
+        write_results(results, saved, {})
 
 
 def load_tensors(path: Path) -> Any:
@@ -1030,26 +1108,48 @@ def load_tensors(path: Path) -> Any:
 
 
 def load_checkpoint(folder: Path | str) -> dict[str, Any]:
-    saved = load_tensors(path := Path(folder, "checkpoint.pt").expanduser())
+    saved = load_tensors(path := run_folder(folder) / "checkpoint.pt")
     check(isinstance(saved, dict) and saved.get("script") == FORMAT["script"], f"{path} is not from this script")
     found = saved["format_version"]
     check(found <= FORMAT["format_version"], f"{path} has format version {found}: it needs a newer script")
+    for name in saved["args"].keys() - asdict(Args()).keys():
+        fail(f"{path} is from an edited script, with {flag(name, saved['args'][name])}. Open it with that script")
     return saved
 
 
+def load_agent(saved: dict[str, Any]) -> Agent:
+    agent = Agent(Args(**saved["args"]), saved["num_actions"])
+    try:
+        agent.load_state_dict(saved["agent"])
+    except RuntimeError as error:
+        fail(f"this checkpoint is from a script with other networks. Open it with that script. {error}")
+    return agent
+
+
 def write_results(path: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
-    """Write the results, keeping the modes that were scored earlier on the same weights, and print the table."""
-    settings = {k: v for k, v in saved["args"].items() if k not in FREE_FLAGS}
-    with suppress(FileNotFoundError, json.JSONDecodeError):
-        earlier = json.loads(path.read_bytes())
-        if earlier["step"] == saved["step"]:
-            scores = earlier["eval"] | scores
-    results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "eval": scores, "settings": settings}
+    """Add scores to `history`, which forgets none. `eval` shows each mode's longest on these weights and clips."""
+    weights = hashlib.sha256(b"".join(t.numpy().tobytes() for _, t in sorted(saved["agent"].items()))).hexdigest()[:16]
+    try:
+        old = json.loads(path.read_bytes()) if path.exists() else {"history": []}
+        if "history" not in old:  # format 1, where only the step and the seconds tell which checkpoint was scored
+            same = (old["step"], old["seconds"]) == (saved["step"], saved["seconds"])
+            origin = {"step": old["step"], "weights": weights if same else None}
+            old["history"] = [score | origin | {"mode": mode} for mode, score in old["eval"].items()]
+    except (ValueError, KeyError, TypeError):
+        say(f"{path} is damaged, and is kept as {path.rename(path.with_suffix(f'.damaged-{time.time_ns()}'))}")
+        old = {"history": []}
+    new = [score | {"step": saved["step"], "weights": weights, "mode": mode} for mode, score in scores.items()]
+    history, shown = [score for score in old["history"] if score not in new] + new, {}
+    earned = [score for score in history if score["weights"] == weights]
+    for newest in earned:
+        peers = [s for s in earned[::-1] if (s["mode"], s.get("clips_id")) == (newest["mode"], newest.get("clips_id"))]
+        shown[newest["mode"]] = max(peers, key=lambda score: len(score["returns"]))
+    settings = {name: value for name, value in saved["args"].items() if name not in FREE_FLAGS}
+    results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "weights": weights, "eval": shown}
     results |= {key: saved[key] for key in ("step", "sim_steps", "seconds", "machine", "curve")}
-    write_atomically(path, json.dumps(results).encode())
+    write_atomically(path, json.dumps(results | {"settings": settings, "history": history}).encode())
     for mode, score in scores.items():
-        print(f"{mode:<12}{score['mean']:7.1f} ± {score['std']:5.1f}  over {len(score['returns'])} episodes")
-    print(f"Results of {saved['step']:,} steps are in {path}")
+        say(f"{mode:<20}{score['mean']:7.1f} ± {score['std']:5.1f}  over {len(score['returns'])} episodes")
 
 
 def write_clip(path: Path, frames: list[np.ndarray], zoom: int = 4) -> None:
@@ -1062,52 +1162,56 @@ def write_clip(path: Path, frames: list[np.ndarray], zoom: int = 4) -> None:
     write_atomically(path, buffer.getbuffer())
 
 
-def open_tensorboard(args: Args, folder: Path, step: int) -> SummaryWriter:
-    if args.track:
-        import wandb
+def run_name(args: Args) -> str:
+    return re.sub(r"[/\\:]", "_", f"{args.env}__{args.exp_name}__{args.seed}")
 
-        wandb.init(project="unreal", name=folder.name, config=asdict(args), sync_tensorboard=True)
-    writer = SummaryWriter(str(folder), purge_step=step + 1)  # hides what a killed run logged after its checkpoint
+
+def open_tensorboard(args: Args, folder: Path, step: int, run_id: str) -> SummaryWriter:
+    if args.track:
+        options = {"id": run_id, "resume": "allow", "reinit": "finish_previous", "sync_tensorboard": True}
+        import_module("wandb").init(project="unreal", name=run_name(args), config=asdict(args), **options)
+    writer = SummaryWriter(str(folder), purge_step=step + 1, max_queue=1000, flush_secs=5)
     escape = partial(re.sub, r"[^\w ./+-]", lambda match: f"&#{ord(match[0])};")  # values stay text in Markdown
     rows = (f"|{name}|{escape(str(value))}|" for name, value in asdict(args).items())
     writer.add_text("hyperparameters", "|param|value|\n|-|-|\n" + "\n".join(rows), step)
     return writer
 
 
-def progress_bar(done: int, total: int, unit: str = "step") -> tqdm:
+def progress_bar(items: Any = None, **options: Any) -> tqdm:
     """Redrawn in place on a terminal; a line every half minute in a log file."""
     if sys.stderr.isatty():
-        return tqdm(initial=done, total=total, unit=unit, miniters=0, smoothing=0.02, disable=not total)
-    log = SimpleNamespace(write=lambda text: text.strip() and print(text.strip(), file=sys.stderr))
-    return tqdm(initial=done, total=total, unit=unit, miniters=0, file=log, mininterval=30, disable=not total)
+        return tqdm(items, miniters=0, **options)
+    log = SimpleNamespace(write=lambda text: say(text.strip(), sys.stderr) if text.strip() else None)
+    return tqdm(items, miniters=0, file=log, mininterval=30, **options)
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM, so that the block can stop at a clean point, and exit after it."""
+    """Collect Ctrl-C, SIGTERM and SIGHUP, so that the block can stop at a clean point, and exit after it."""
     caught: list[int] = []
-    handlers = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    numbers = [s for s in numbers if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]  # under `nohup`
+    numbers = numbers if threading.current_thread() is threading.main_thread() else []  # no other gets signals
+    handlers = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in numbers}
     try:
         yield caught
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     if caught:
-        print("Stopped. The run folder takes --resume and --eval.", file=sys.stderr)
+        say("Stopped. The run folder takes --resume and --eval.", sys.stderr)
         raise SystemExit(128 + caught[0])
 
 
 def fresh_folder(args: Args) -> Path:
     """CleanRL's name. Runs that start within one second take the next free ones."""
-    stamp = int(time.time())
-    while True:
-        folder = Path("runs", f"{args.env}__{args.exp_name}__{args.seed}__{stamp}".replace("/", "_"))
+    for stamp in itertools.count(int(time.time())):
         try:
-            folder.mkdir(parents=True)
-            return folder
+            (folder := Path("runs", f"{run_name(args)}__{stamp}")).mkdir(parents=True)
+            break
         except OSError as error:
             check(os.path.isdir(folder), f"cannot make {folder}: {error.strerror}. Name another with --run-dir")
-        stamp += 1
+    return folder
 
 
 def check_unused(folder: Path) -> None:
@@ -1115,109 +1219,94 @@ def check_unused(folder: Path) -> None:
     check(not taken, f"--run-dir {folder} already holds a run; go on with it by --resume, or name another")
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Hold the run folder against other processes. The lock ends with this process, however that ends."""
+def claim(folder: Path) -> Any:
+    """Hold the run folder against other processes, on other hosts too. The lock ends with this one, however it ends."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        fcntl.flock(lock := os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        fail(f"{folder} is in use by another process")
     except OSError as error:
-        fail(f"{folder} is in use by another process" if isinstance(error, BlockingIOError) else f"--run-dir: {error}")
-    try:
-        check(os.access(folder, os.W_OK), f"{folder} is not writable")
-        yield
-    finally:
-        os.close(lock)
+        fail(f"--run-dir {folder} cannot be written: {error.strerror}")
 
 
-def flag(name: str, args: Args) -> str:
-    return f"--{name.replace('_', '-')} {getattr(args, name)}"
+def host_limits(root: Path = Path("/")) -> tuple[float, float]:
+    """The bytes of memory and the cores that this process may use: the machine's, or a container's or SLURM job's."""
+    memory = [psutil.virtual_memory().total, float(os.getenv("SLURM_MEM_PER_NODE", 0)) * 2**20]
+    cores = [os.cpu_count() or 1, float(os.getenv("SLURM_CPUS_ON_NODE", 0))]
+    for line in (root / "proc/self/cgroup").read_text().splitlines() if sys.platform == "linux" else []:
+        _, controllers, group = line.split(":", 2)  # version 2 names no controller
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+            for name in ("memory.max", "memory.limit_in_bytes"):
+                with suppress(OSError, ValueError):  # no such file, or "max"
+                    memory.append(int((folder / name).read_text()))
+            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+                with suppress(OSError, ValueError):
+                    quota, period = " ".join((folder / name).read_text() for name in names).split()
+                    cores.append(int(quota) / int(period))
+    return min(limit for limit in memory if limit > 0), min(limit for limit in cores if limit > 0)
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else math.inf
+    return math.ceil(min(allowed, host_limits()[1]))
+
+
+def check_room(args: Args, num_actions: int, workers: int) -> None:
+    """Refuse a run that would not fit on this host, with so many of its workers."""
+    with torch.device("meta"):
+        weights = 4 * sum(p.numel() for p in Agent(args, num_actions).parameters())
+    engine = (3e7, 2e5) if args.env.startswith("doom/") or args.env.endswith(".cfg") else (0, 0)  # own, shared memory
+    per_env = args.replay_size * (3 * SIDE**2 + 8 * args.hidden_size) + 5e5 * args.num_steps + engine[0]
+    needs = {"memory": (8e8 + 8 * weights + workers * (5e7 + 8 * weights + args.num_envs * per_env), host_limits()[0])}
+    if sys.platform == "linux":
+        needs["/dev/shm"] = 3 * weights + workers * args.num_envs * engine[1], psutil.disk_usage("/dev/shm").free
+    sizes = ", ".join(flag(name, getattr(args, name)) for name in ("workers", "num_envs", "hidden_size", "buffer_size"))
+    for kind, (need, room) in needs.items():
+        check(need < room, f"{sizes} need {need / 1e9:,.2f} GB of {kind}; the limit is {room / 1e9:.2f} GB")
+
+
+def check_settings(args: Args) -> None:
+    shortest = max(args.num_steps, 3 * bool(args.lambda_rp)) + 1
+    check(args.replay_size >= shortest, f"--buffer-size {args.buffer_size} must hold a sequence of {shortest} frames")
+    check(args.lambda_pc or args.control == "pixel", f"--control {args.control} contradicts --lambda-pc 0")
+    check(args.device in ("auto", "cpu"), f"--device {args.device} is not available: A3C's workers run on the CPU")
+    check(args.eval_episodes or not args.eval, "--eval contradicts --eval-episodes 0")
+    check(args.eval_episodes or not args.capture_video, "--capture-video contradicts --eval-episodes 0")
+    check(not args.track or util.find_spec("wandb"), "--track needs `pip install wandb`")
 
 
 def check_resumable(args: Args, saved: dict[str, Any]) -> None:
     for name, value in saved["args"].items():
-        fixed = name not in [*FREE_FLAGS, "total_timesteps"]
-        check(not fixed or getattr(args, name) == value, f"{flag(name, args)} contradicts the saved run's {value}")
+        if name not in [*FREE_FLAGS, "total_timesteps"] and getattr(args, name) != value:
+            fail(f"{flag(name, getattr(args, name))} contradicts the saved run's {value}")
     reached = min(saved["step"], saved["args"]["total_timesteps"])
-    check(args.total_timesteps >= reached, f"{flag('total_timesteps', args)}: the run is at {saved['step']}")
-
-
-def host_memory() -> int:
-    """Bytes of memory in this machine or, if fewer, in its container."""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # no container, or no limit
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return physical
-
-
-def check_settings(args: Args) -> None:
-    inf, tiny = math.inf, 1e-30
-    limits = {
-        "seed": (0, 2**32 - 1),
-        "gamma control_gamma": (0, 1),
-        "learning_rate": (tiny, 1),
-        "max_grad_norm checkpoint_seconds": (tiny, inf),
-        "lambda_pc lambda_rp lambda_vr ent_coef vf_coef eval_episodes": (0, inf),
-        "total_timesteps target_frequency buffer_size": (1, inf),
-        "workers num_envs num_steps": (1, 1024),
-        "hidden_size": (2, 8192),
-    }
-    for names, (low, high) in limits.items():
-        for name in names.split():
-            value, least = getattr(args, name), "above 0" if low == tiny else f"from {low}"
-            most = "finite" if high == inf else f"up to {high}"
-            check(low <= value <= high and value < inf, f"{flag(name, args)} must be {least} and {most}")
-    shortest = max(args.num_steps, 3 * bool(args.lambda_rp)) + 1
-    check(args.replay_size >= shortest, f"{flag('buffer_size', args)} must hold a sequence of {shortest} frames")
-    check(args.lambda_pc or args.control == "pixel", f"{flag('control', args)} contradicts --lambda-pc 0")
-    check(args.device in ("auto", "cpu"), f"{flag('device', args)} is not available: A3C's workers run on the CPU")
-    check(args.eval_episodes or not args.eval, "--eval contradicts --eval-episodes 0")
-    check(args.eval_episodes or not args.capture_video, "--capture-video contradicts --eval-episodes 0")
-    check(not args.track or find_spec("wandb"), "--track needs `pip install wandb`")
-    replay = args.num_envs * args.replay_size * (3 * SIDE**2 + 8 * args.hidden_size)
-    need, room = args.workers * (replay + 3e8 + 250 * args.hidden_size**2), host_memory()  # and, roughly, all else
-    sizes = ", ".join(flag(name, args) for name in ("workers", "num_envs", "hidden_size", "buffer_size"))
-    check(args.eval or need < room, f"{sizes} need {need / 1e9:,.1f} GB; this machine has {room / 1e9:.1f} GB")
+    check(args.total_timesteps >= reached, f"--total-timesteps {args.total_timesteps}: the run is at {saved['step']}")
 
 
 def parse_args(argv: list[str] | None) -> tuple[Args, dict[str, Any] | None]:
-    """Flags go over the defaults, or over the saved run's settings."""
-    args = tyro.cli(Args, args=argv)
-    folders = [flag(name, args) for name in ("run_dir", "resume", "eval") if getattr(args, name) is not None]
+    """Flags go over the defaults, or over the saved run's settings, which they may not contradict."""
+    args, saved = tyro.cli(Args, args=argv), None
+    folders = [flag(name, path) for name in ("run_dir", "resume", "eval") if (path := getattr(args, name)) is not None]
     check(len(folders) < 2, " contradicts ".join(folders))
     if (source := args.resume if args.eval is None else args.eval) is None:
-        return args, None
-    saved = load_checkpoint(source)
-    base = replace(Args(**saved["args"]), run_dir=None, resume=None)
+        base = Args(env=args.env, workers=args.workers)
+    else:
+        base = replace(Args(**(saved := load_checkpoint(source))["args"]), run_dir=None, resume=None)
     if args.eval:
         episodes = base.eval_episodes or Args.eval_episodes
-        base = replace(base, eval_episodes=episodes, workers=Args.workers, capture_video=False, track=False)
-    return tyro.cli(Args, args=argv, default=base), saved
-
-
-def main(argv: list[str] | None = None, launch: Launcher = in_workers, workers: int | None = None) -> None:
-    """Another `launch` can run the workers elsewhere; `workers` is then how many it runs."""
-    args, saved = parse_args(argv)
-    check_settings(args)
+        base = replace(base, eval_episodes=episodes, workers=args.workers, capture_video=False, track=False)
+    check_settings(args := tyro.cli(Args, args=argv, default=base))
     with closing(make_env(args.env)) as env:
         args.env = env.name
     if saved:
         check_resumable(args, saved)
+    return args, saved
 
-    folder = Path(args.eval or args.resume or args.run_dir or fresh_folder(args)).expanduser()
-    bf16 = precision(args) == torch.bfloat16 and not args.eval
-    machine = {"device": "cpu", "precision": "bf16" if bf16 else "fp32", "workers": workers or args.workers}
-    with claim(folder):
-        print(*(f"{key}: {value}" for key, value in (machine | {"run": folder}).items()), sep="\n", flush=True)
-        if not args.eval:
-            saved = saved and load_checkpoint(folder)  # again: its last writer may have saved before we had the lock
-            torch.manual_seed(args.seed)
-            shared = Shared(args, load_agent(saved) if saved else Agent(args, env.num_actions))
-            machine |= {package: version(package) for package in ("torch", "gymnasium")}
-            machine["action_repeat"] = env.repeat
-            with closing(Run(args, folder, shared, machine, saved)) as run:
-                train(args, shared, run, launch)
-        evaluate(args, folder)
+
+def main(argv: list[str] | None = None, launch: Callable[..., Any] | None = None) -> None:
+    args, _ = parse_args(argv)
+    evaluate(args, run_folder(args.eval) if args.eval else train(args, launch))
 
 
 if __name__ == "__main__":
