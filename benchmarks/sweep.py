@@ -8,7 +8,6 @@ A rerun does only what is missing. A failed run is reported, and does not stop t
 
 import itertools
 import json
-import math
 import os
 import re
 import shutil
@@ -23,11 +22,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-import torch
 import tyro
 from variants import SCRIPTS, as_flags, settings_of, variants_of
 
 import mssa_sac
+import unreal_a3c
 from mssa_sac import check, flag, say
 
 ADAPT = Path(__file__).with_name("adapt.py")
@@ -113,20 +112,20 @@ def has_scores(path: Path, args: Any, identity: dict[str, Any], films: Path) -> 
 
 def commands_for(job: Job, script: Any, workers: int) -> Commands:
     """What the run still needs: to start, to resume, to be evaluated, to be adapted, or nothing."""
-    args, folder = script.parse_args(job.flags)[0], job.folder
+    folder, flags = job.folder, job.flags
+    saved = script.load_checkpoint(folder) if (folder / "checkpoint.pt").exists() else None
+    if script is unreal_a3c:  # other defaults follow the workers, so a run keeps its own whatever --jobs is
+        flags = ["--workers", str(saved["args"]["workers"] if saved else workers), *flags]
+    args = script.parse_args(flags)[0]
     check(not (args.run_dir or args.resume or args.eval), "a sweep names its own run folders: use --out")
-    names_workers = any(word.startswith("--workers") for word in job.flags)
-    flags = job.flags + as_flags({"total_timesteps": args.total_timesteps, "eval_episodes": args.eval_episodes})
-    program = [script.__file__, *flags, *(["--workers", str(workers)] if workers and not names_workers else [])]
+    flags = flags + as_flags({"total_timesteps": args.total_timesteps, "eval_episodes": args.eval_episodes})
+    program = [script.__file__, *flags]
     adapt = [[str(ADAPT), *flags]] if job.variant == "pad" and args.eval_episodes else []
-    if not (folder / "checkpoint.pt").exists():
+    if not saved:
         return [[*program, "--run-dir"], *adapt]
 
-    saved = script.load_checkpoint(folder)
     finished = saved["step"] >= saved["args"]["total_timesteps"] == args.total_timesteps
-    free = {*script.FREE_FLAGS, "env", "total_timesteps"}
-    if finished:  # too late to change how it trains
-        free -= {"accelerate", "workers"} if names_workers else {"accelerate"}
+    free = {*script.FREE_FLAGS, "env", "total_timesteps"} - ({"accelerate", "workers"} if finished else set())
     for name, value in asdict(args).items():
         check(name in free or saved["args"][name] == value, f"it holds a run with {flag(name, saved['args'][name])}")
     if not finished:
@@ -170,13 +169,29 @@ def unpack(files: Files, folder: Path) -> None:
         (folder / f"{name}.partial").replace(folder / name)
 
 
-def execute_on_node(code: Files, run: Files, commands: Commands, env: dict[str, str], stop: Any) -> tuple[bool, Files]:
+class Board:
+    """A Ray actor, through which runs on a cluster learn that the sweep was stopped."""
+
+    def __init__(self) -> None:
+        self.stopped, self.begun = False, set[str]()
+
+    def is_stopped(self, run: str) -> bool:
+        self.begun.add(run)
+        return self.stopped
+
+    def stop(self, run: str) -> bool:
+        """Returns whether this run has begun, and so has something to send back."""
+        self.stopped = True
+        return run in self.begun
+
+
+def execute_on_node(code: Files, run: Files, commands: Commands, env: dict[str, str], stopped: Any) -> Any:
     """`execute` on a machine that shares no disk with ours: the code and the run folder travel both ways."""
     with tempfile.TemporaryDirectory() as scratch:
         unpack(code, Path(scratch))
         unpack(run, folder := Path(scratch, "run"))
         commands = [[str(Path(scratch, Path(program).name)), *flags] for program, *flags in commands]
-        if done := execute(commands, folder, env, lambda: not stop.empty()):
+        if done := execute(commands, folder, env, stopped):
             shutil.rmtree(folder / "resume", ignore_errors=True)  # gigabytes that a finished run does not need
         return done, pack(folder)
 
@@ -184,7 +199,6 @@ def execute_on_node(code: Files, run: Files, commands: Commands, env: dict[str, 
 def connect(sweep: Sweep) -> Callable[[Commands, Path, dict[str, str], Callable[[], bool]], bool]:
     """An `execute` that runs on the cluster."""
     import ray
-    from ray.util.queue import Queue
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     ray.init(sweep.ray, ignore_reinit_error=True)
@@ -192,16 +206,15 @@ def connect(sweep: Sweep) -> Callable[[Commands, Path, dict[str, str], Callable[
     remote: Any = ray.remote(num_cpus=sweep.cpus, num_gpus=sweep.gpus)(execute_on_node)  # type: ignore
     code = {path.name: path.read_bytes() for path in (Path(str(SCRIPTS[sweep.script].__file__)), ADAPT)}
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)  # to outlive other nodes
-    stop = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+    board: Any = ray.remote(Board).options(num_cpus=0, scheduling_strategy=here).remote()
 
     def execute_remotely(commands: Commands, folder: Path, env: dict[str, str], stopped: Callable[[], bool]) -> bool:
-        env = env | (
-            {} if sweep.gpus else {"CUDA_VISIBLE_DEVICES": ""}
-        )  # Ray hides none from a task that reserves none
-        task = remote.remote(code, pack(folder), commands, env, stop)
+        if not sweep.gpus:  # Ray hides no GPU from a task that reserves none
+            env = env | {"CUDA_VISIBLE_DEVICES": ""}
+        task = remote.remote(code, pack(folder), commands, env, lambda: ray.get(board.is_stopped.remote(str(folder))))
         while not ray.wait([task], timeout=0.2)[0]:
-            if stopped() and stop.empty():
-                stop.put("stop")
+            if stopped() and not ray.get(board.stop.remote(str(folder))):
+                return False
         done, files = ray.get(task)
         unpack(files, folder)
         return done
@@ -217,9 +230,8 @@ def main(argv: list[str]) -> None:
     check(jobs, "--envs, --variants and --seeds each need a value")
     for job in jobs:  # a mistyped flag or value ends the sweep now
         tyro.cli(script.Args, args=job.flags, prog=f"{script.__name__}.py")
-    usable = min(torch.get_num_threads(), math.ceil(mssa_sac.host_limits()[1]))
-    cores = sweep.cpus if sweep.ray else max(1, usable // sweep.jobs)
-    workers = 0 if sweep.script == "mssa" else cores if sweep.ray else min(cores, script.Args().workers)
+    cores = sweep.cpus if sweep.ray else max(1, unreal_a3c.usable_cores() // sweep.jobs)
+    workers = cores if sweep.ray else min(cores, unreal_a3c.Args().workers)
     env = {"OMP_NUM_THREADS": str(cores), "LP_NUM_THREADS": str(cores * (cores > 1))}
     failed, todo = [], []
 
@@ -247,6 +259,7 @@ def main(argv: list[str]) -> None:
 
     launch = connect(sweep) if sweep.ray else execute
     with mssa_sac.deferred_signals() as signals:
+        say(f"runs to do: {len(todo)}")
         with ThreadPoolExecutor(len(jobs) if sweep.ray else sweep.jobs) as pool:
             futures = [pool.submit(run, *pair) for pair in todo]
             while not all(future.done() for future in futures):  # a sleep, unlike a wait, sees any thread's signal
@@ -258,4 +271,7 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    try:
+        main(sys.argv[1:])
+    except KeyboardInterrupt:  # before any run began
+        sys.exit(130)
