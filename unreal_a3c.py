@@ -114,7 +114,10 @@ class Args:
     device: str = "auto"  # auto or cpu: A3C's workers share their weights in the host's memory
     accelerate: bool = True  # faster layers, in bf16 where the CPU has it; switch off to debug in plain fp32
 
-    settle = pydantic.model_validator(mode="wrap")(lambda given, check: settle(given, check))  # `defaults`, and errors
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def with_defaults(cls, given: Any, validate: Any) -> "Args":
+        return settle(given, validate)
 
     @property
     def replay_size(self) -> int:
@@ -901,7 +904,7 @@ class Parcel(partial):
 
     def __reduce__(self) -> Any:
         class Pickler(cloudpickle.Pickler):  # with multiprocessing's rules too, by which shared tensors stay shared
-            dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(ForkingPickler(io.BytesIO()).dispatch_table)
+            dispatch_table = {**ForkingPickler(io.BytesIO()).dispatch_table, **cloudpickle.Pickler.dispatch_table}
 
         cloudpickle.register_pickle_by_value(sys.modules[__name__])
         Pickler(contents := io.BytesIO()).dump(partial(self.func, *self.args))
@@ -910,13 +913,15 @@ class Parcel(partial):
 
 def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: list[int]) -> Generator[Any, None, None]:
     """Run `job(rank, args, data)` in each worker process, and yield all that they yield until `stop` fills."""
-    context = multiprocessing.get_context("forkserver")  # the workers share one clean copy of the libraries
+    # Through a fork server the workers share one copy of the libraries. The path of its socket must be short.
+    context: Any = multiprocessing.get_context("forkserver" if len(tempfile.gettempdir()) < 70 else "spawn")
     context.set_forkserver_preload(["ale_py", "av", "cv2", "pydantic.dataclasses", "torch.utils.tensorboard", "tyro"])
+    specs = {name: spec for name, spec in gym.registry.items() if name == args.env}  # one that a notebook registered
     workers: dict[Any, Any] = {}  # by our end of the pipe
     try:
         for rank in range(args.workers):
             ours, theirs = context.Pipe(duplex=False)
-            call = Parcel(serve, theirs, dict(os.environ), job, rank, args, data)
+            call = Parcel(serve, theirs, dict(os.environ), specs, job, rank, args, data)
             workers[ours] = context.Process(target=call, name=f"worker {rank}")
             workers[ours].start()
             theirs.close()
@@ -946,11 +951,12 @@ def in_workers(job: Callable[..., Iterator[Any]], args: Args, data: Any, stop: l
             worker.kill()
 
 
-def serve(pipe: Any, environ: dict[str, str], job: Callable[..., Any], rank: int, args: Args, data: Any) -> None:
+def serve(pipe: Any, environ: Any, specs: Any, job: Callable[..., Any], rank: int, args: Args, data: Any) -> None:
     """The life of a worker process. When its parent ends, even by SIGKILL, the pipe breaks and it ends too."""
     os.set_inheritable(pipe.fileno(), False)  # or the engines would hold it open after this worker died
     os.setsid()  # a group of its own, so that one signal ends it with its engines
     os.environ.update(environ)
+    gym.registry.update(specs)
     if sys.platform == "linux" and args.workers % len(cores := sorted(os.sched_getaffinity(0))) == 0:
         os.sched_setaffinity(0, [cores[rank % len(cores)]])  # its engines follow, and wake far faster on its core
     torch.set_num_threads(1)
@@ -1112,7 +1118,7 @@ def load_checkpoint(folder: Path | str) -> dict[str, Any]:
     check(isinstance(saved, dict) and saved.get("script") == FORMAT["script"], f"{path} is not from this script")
     found = saved["format_version"]
     check(found <= FORMAT["format_version"], f"{path} has format version {found}: it needs a newer script")
-    for name in saved["args"].keys() - asdict(Args()).keys():
+    for name in saved["args"].keys() - vars(Args()).keys():
         fail(f"{path} is from an edited script, with {flag(name, saved['args'][name])}. Open it with that script")
     return saved
 

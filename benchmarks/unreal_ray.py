@@ -1,15 +1,15 @@
 """UNREAL on a Ray cluster: the script's own workers as actors, which trade gradients for weights with this process.
 
-    python benchmarks/unreal_ray.py --address ADDRESS --actors 64 -- --env doom/health_gathering
+    python benchmarks/unreal_ray.py --address ADDRESS --actors 4 -- --env doom/health_gathering
 
-Flags after `--` go to the script. A lost actor is started again, with an empty replay; the others go on meanwhile.
+Flags after `--` go to the script, whose defaults follow the number of actors as they do that of its own workers.
+A lost actor is started again, with an empty replay; the others go on meanwhile.
 """
 
 import sys
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -18,7 +18,6 @@ import ray
 import torch
 import tyro
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the scripts of this checkout
 import unreal_a3c as unreal
 
 
@@ -43,7 +42,7 @@ class Worker:
             report = next(self.reports)
         except SystemExit as error:  # Ray would take this for a lost actor, and start it again
             return None, str(error).removeprefix("error: ")
-        return self.gradient.numpy(), tuple(report)
+        return self.gradient.numpy(), report
 
     def close(self) -> None:
         self.reports.close()
@@ -56,14 +55,14 @@ class Cluster:
     address: str = "auto"
     """the cluster's address"""
     actors: int = 2
-    """workers, of one core each"""
+    """workers, of one core each: the script's --workers"""
 
     def launch(
         self, job: Callable[..., Any], args: unreal.Args, shared: unreal.Shared, stop: list[int]
     ) -> Generator[unreal.Report, None, None]:
         """Takes the place of the script's `in_workers`."""
         remote: Any = ray.remote(num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD")(Worker)  # type: ignore
-        idle = [remote.remote(job, rank, args, shared.num_actions) for rank in range(self.actors)]
+        idle = [remote.remote(job, rank, args, shared.num_actions) for rank in range(args.workers)]
         workers, updates, serving = list(idle), 0, 0.0
         busy: dict[Any, Any] = {}  # workers, by the call that they are making
         try:
@@ -85,7 +84,7 @@ class Cluster:
                     unreal.check(gradient is not None, f"a worker failed: {report}")
                     shared.push(0, torch.tensor(gradient), report[0])
                     updates, serving = updates + 1, serving + time.monotonic() - began
-                    yield unreal.Report(*report)
+                    yield report
         finally:
             ray.wait([worker.close.remote() for worker in workers], num_returns=len(workers), timeout=5)
             for worker in workers:
@@ -97,11 +96,11 @@ class Cluster:
 def main(argv: list[str]) -> None:
     cut = argv.index("--") if "--" in argv else len(argv)
     cluster = tyro.cli(Cluster, args=argv[:cut])
-    unreal.check(cluster.actors > 0, f"--actors {cluster.actors} must be at least 1")
+    unreal.check(1 <= cluster.actors <= 1024, f"--actors {cluster.actors} must be from 1 to 1024")
     ray.init(cluster.address, ignore_reinit_error=True)
     for module in (unreal, sys.modules[__name__]):  # so the nodes need the dependencies, and no copy of our code
         ray.cloudpickle.register_pickle_by_value(module)
-    unreal.main(["--exp-name", "unreal_ray", *argv[cut + 1 :]], cluster.launch, cluster.actors)
+    unreal.main(["--exp-name", "unreal_ray", "--workers", str(cluster.actors), *argv[cut + 1 :]], cluster.launch)
 
 
 if __name__ == "__main__":

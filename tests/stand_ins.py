@@ -10,14 +10,14 @@ import numpy as np
 class Counter(gym.Env):
     """Every pixel shows the step's number. The third step earns 5; the episode ends at the fifth."""
 
+    observation_space = gym.spaces.Box(0, 255, (84, 84, 3), np.uint8)
     action_space = gym.spaces.Discrete(2, start=7)
 
-    def __init__(self, ending="terminated", shape=(84, 84, 3), dtype=np.uint8):
-        self.ending, self.scale = ending, 1 if dtype == np.uint8 else 1 / 255
-        self.observation_space = gym.spaces.Box(0, 255 * self.scale, shape, dtype)
+    def __init__(self, ending="terminated"):
+        self.ending = ending
 
     def picture(self):
-        return np.full(self.observation_space.shape, self.t * self.scale, self.observation_space.dtype)
+        return np.full((84, 84, 3), self.t, np.uint8)
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
@@ -32,7 +32,7 @@ class Counter(gym.Env):
             raise RuntimeError("the counter broke")
         if ending == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        reward = np.nan if ending == "nan" else 5.0 * (self.t == 3)
+        reward = np.nan if ending == "nan" else np.float32(5 * (self.t == 3))
         return self.picture(), reward, ending in ("terminated", "nan"), ending == "truncated", {}
 
 
@@ -44,9 +44,22 @@ class Choice(Counter):
         return picture, float(action == 8), *rest
 
 
+class Still(gym.Env):
+    """Shows one image for ever, under the bounds that it is given."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, image, low, high):
+        self.image, self.observation_space = image, gym.spaces.Box(low, high, image.shape, image.dtype)
+
+    def reset(self, seed=None, options=None):
+        return self.image.copy(), {}
+
+    def step(self, action):
+        return self.image.copy(), 0.0, False, False, {}
+
+
 gym.register("Choice-v0", Choice)
 gym.register("Counter-v0", Counter)
-gym.register("GrayCounter-v0", Counter, kwargs={"shape": (30, 40)})
-gym.register("PlanarCounter-v0", Counter, kwargs={"shape": (3, 64, 64), "dtype": np.float32})
-for ending in ("truncated", "error", "killed", "nan"):
+for ending in ("truncated", "error", "killed", "nan", "never"):
     gym.register(f"Counter_{ending}-v0", Counter, kwargs={"ending": ending})

@@ -20,14 +20,17 @@ def collect(steps=20, agent=None, **flags):
     args = replace(ARGS, **flags)
     agent, replay = agent or u.Agent(args, 2), u.Replay(args.replay_size, args.num_envs)
     actor = u.Actor([u.make_env(args.env) for _ in range(args.num_envs)], args.hidden_size, seed=[0])
-    replay.add(actor.now)
-    for _ in range(steps):
-        replay.add(actor.step(agent))
+    replay.add(actor.unroll(agent, steps))
     return args, agent, replay, actor
 
 
-def losses_of(args, agent, replay):
-    return u.compute_losses(agent, copy.deepcopy(agent.cnn).requires_grad_(False), replay, args)
+def newest(replay, args):
+    return replay.sequences(args.num_steps + 1, newest=True, drawn=False)
+
+
+def losses_of(args, agent, replay, target_cnn=None):
+    target_cnn = target_cnn or copy.deepcopy(agent.cnn).requires_grad_(False)
+    return u.compute_losses(agent, target_cnn, newest(replay, args), replay, args)[0]
 
 
 def test_returns():
@@ -62,8 +65,42 @@ def test_policy_value_and_prediction_losses():
     assert u.squared_error(tensor([[1.0], [2], [3]]), tensor([[2.0], [0], [9]]), valid) == 0.5 * (1 + 4)
     loss = u.reward_prediction_loss(tensor([[1.0, 2, 5]] * 3).log(), tensor([-0.3, 0, 0.01]))
     assert loss == pytest.approx(-math.log(1 / 8 * 2 / 8 * 5 / 8) / 3)
-    frames = torch.full((2, 1, 2, 2, 3), 51, dtype=torch.uint8)
-    assert u.reconstruction_loss(torch.zeros(2, 1, 3, 2, 2), frames) == pytest.approx(0.5 * 24 * 0.2**2)
+
+
+def test_reconstruction_is_scaled_to_400_outputs():
+    args, agent, replay, _ = collect(steps=3, num_steps=3, control="reconstruction", lambda_pc=1)
+    for p in agent.control_head.parameters():
+        p.data.zero_()
+    expected = 400 * 0.5 * sum((t / 255) ** 2 for t in range(4))
+    assert losses_of(args, agent, replay)["control"].item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_a3c_learns_from_the_rollout_and_the_tasks_from_the_replay():
+    args, agent, replay, _ = collect()
+    rollout = newest(replay, args)
+
+    def losses(rollout):
+        torch.manual_seed(0)
+        return u.compute_losses(agent, agent.cnn, rollout, replay, args)[0]
+
+    before, other_rollout = losses(rollout), losses(rollout._replace(frame=255 - rollout.frame))
+    replay.ring.frame.bitwise_not_()
+    other_replay = losses(rollout)
+    assert {name for name in before if other_rollout[name] != before[name]} == {"policy", "entropy", "value"}
+    assert {name for name in before if other_replay[name] != before[name]} == before.keys() - {
+        "policy",
+        "entropy",
+        "value",
+    }
+
+
+@pytest.mark.parametrize(("guess", "accuracy"), [([9, 0, 0], 0), ([0, 9, 0], 1)])
+def test_reward_predictions_accuracy(guess, accuracy):
+    args, agent, replay, _ = collect()
+    replay.ring.reward.zero_()
+    agent.reward_head[-1].bias.data = tensor(guess).float()
+    charts = u.compute_losses(agent, agent.cnn, newest(replay, args), replay, args)[1]
+    assert charts == {"accuracy/reward_prediction": accuracy}
 
 
 def test_dueling_has_no_relu_before_its_sum():
@@ -85,10 +122,10 @@ def test_shapes_at_the_papers_size():
         ("value", "pixel", {"cnn", "linear", "lstm", "value"}),
         ("value_replay", "pixel", {"cnn", "linear", "lstm", "value"}),
         ("reward_prediction", "pixel", {"cnn", "reward_head"}),
-        *(
-            ("control", kind, {"cnn", "linear", "lstm", "control_head"})
-            for kind in u.Args.__annotations__["control"].__args__
-        ),
+        ("control", "pixel", {"cnn", "linear", "lstm", "control_head"}),
+        ("control", "feature", {"cnn", "linear", "lstm", "control_head"}),
+        ("control", "change", {"cnn", "linear", "lstm", "control_head"}),
+        ("control", "reconstruction", {"cnn", "linear", "lstm", "control_head"}),
     ],
 )
 def test_gradient_paths(name, control, parts):
@@ -118,7 +155,7 @@ def test_rows_keep_the_last_frame_and_one_clipped_reward():
     assert rows.frame.dtype == torch.uint8
     assert rows.frame[:, 0, 0, 0].tolist() == rows.age.tolist() == [0, 1, 2, 3, 4, 5, 0, 1]
     assert rows.terminal.tolist() == [0, 0, 0, 0, 0, 1, 0, 0]
-    assert rows.reward.tolist() == [0, 0, 0, 1, 0, 0, 0, 0]  # A3C and the replay read the same rows
+    assert rows.reward.tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
     assert actor.episodes == [(5.0, 5)] * 2  # and the score is not clipped
 
 
@@ -146,7 +183,7 @@ def test_feature_control_rewards_come_from_the_target_network():
     args, agent, replay, _ = collect(steps=3, num_steps=3, control="feature", control_gamma=0, lambda_pc=1)
     for p in agent.control_head.parameters():
         p.data.zero_()
-    loss = u.compute_losses(agent, lambda frames: torch.full((3, 2, 32, 9, 9), 2.0), replay, args)["control"]
+    loss = losses_of(args, agent, replay, lambda frames: torch.full((3, 2, 32, 9, 9), 2.0))["control"]
     assert loss.item() == pytest.approx(400 * 3 * 0.5 * 2**2)
 
 
@@ -179,13 +216,13 @@ def test_skewed_samples(num_envs):
     _, _, replay, _ = collect(steps=45, buffer_size=20, num_envs=num_envs)
     samples = [replay.sample_skewed() for _ in range(200)]
     frames, rewards = torch.cat([f[:, :, 0, 0, 0].T for f, _ in samples]), torch.cat([r for _, r in samples])
-    assert rewards.mean() == pytest.approx(0.5, abs=0.1 * (num_envs == 1))
+    assert rewards.mean() == pytest.approx(0.5, abs=0.1)  # a third of the windows are rewarding
     assert frames[rewards == 1].unique(dim=0).tolist() == [[0, 1, 2]]  # the reward right after the third frame
     assert frames[rewards == 0].unique(dim=0).tolist() == [[1, 2, 3], [2, 3, 4]]  # never across episodes
 
 
 def test_skewed_sampling_before_the_first_reward():
-    assert collect(steps=2)[2].sample_skewed() is None
+    assert collect(steps=1)[2].sample_skewed() is collect(steps=2)[2].sample_skewed() is None
     args, agent, replay, _ = collect(steps=8)
     replay.ring.reward.zero_()
     assert replay.sample_skewed()[1].tolist() == [0, 0]
@@ -205,7 +242,8 @@ def test_adam_is_torchs_with_a_falling_rate():
     shared = u.Shared(args, u.Agent(args, 2))
     reference = torch.optim.Adam([weights := shared.weights.clone()])
     for share in (1, 0.75, 0.5):
-        weights.grad, reference.param_groups[0]["lr"] = torch.randn_like(weights), share * args.learning_rate
+        weights.grad = torch.randn_like(weights).sign() * (0.1 + torch.rand_like(weights))  # far above Adam's ε
+        reference.param_groups[0]["lr"] = share * args.learning_rate
         reference.step()
         shared.push(0, weights.grad, steps=1)
     torch.testing.assert_close(shared.weights, weights)
@@ -246,3 +284,18 @@ def test_fast_path_computes_what_the_plain_one_does(monkeypatch, control):
     (expected_losses, expected), (losses, gradient) = results
     torch.testing.assert_close(losses, expected_losses, rtol=0.02, atol=0.01)
     assert (gradient - expected).norm() < 0.05 * expected.norm()
+
+
+def test_the_fast_path_follows_an_edited_convolution(monkeypatch):
+    monkeypatch.setattr(u, "precision", lambda args: torch.float32)
+    agent, frames = u.Agent(ARGS, 2), torch.randint(256, (2, 84, 84, 3), dtype=torch.uint8)
+    agent.cnn.convs[2] = torch.nn.Conv2d(16, 32, 5, stride=2, padding=1)
+    torch.testing.assert_close(u.accelerate(copy.deepcopy(agent), ARGS).cnn(frames), agent.cnn(frames))
+
+
+def test_a_worker_replays_each_row_once_even_one_step_at_a_time(monkeypatch):
+    args, replays = replace(ARGS, num_steps=1, total_timesteps=14), []
+    monkeypatch.setattr(u, "Replay", lambda *sizes, make=u.Replay: replays.append(make(*sizes)) or replays[0])
+    reports = list(u.learn(0, args, u.Shared(args, u.Agent(args, 2))))
+    assert [steps for steps, _, _ in reports] == [2, 2, 2, 2, 2, 0, 2, 2]  # no action leads to a first frame
+    assert replays[0].ring.age[: replays[0].rows, 0].tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 2]

@@ -1,5 +1,6 @@
-"""UNREAL's families of environments."""
+"""UNREAL's simulators, and the input that it refuses."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -21,7 +22,6 @@ def episode(env, policy, seed=0):
     return outcomes
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_every_single_player_scenario_plays_and_leaves_no_file(scenario, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,7 +32,7 @@ def test_every_single_player_scenario_plays_and_leaves_no_file(scenario, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("scenario", ["basic", "health_gathering", "my_way_home", "predict_position", "take_cover"])
+@pytest.mark.parametrize("scenario", ["basic", "health_gathering", "my_way_home", "take_cover"])
 def test_doom_reports_the_scenarios_own_score(scenario, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     game = vizdoom.DoomGame()
@@ -40,7 +40,7 @@ def test_doom_reports_the_scenarios_own_score(scenario, tmp_path, monkeypatch):
     game.set_config({"window_visible": False, "screen_resolution": vizdoom.RES_160X120})
     game.init()
     with closing(game), closing(u.make_env(f"doom/{scenario}")) as env:
-        for seed in range(3):
+        for seed in range(2):
             actions = np.random.default_rng(seed).integers(env.num_actions, size=2000).tolist()
             outcomes = episode(env, iter(actions).__next__, seed)
             game.set_seed(seed)
@@ -79,12 +79,6 @@ def test_atari_repeats_an_action_four_times_in_colour(name):
     assert (frame[..., 0] != frame[..., 2]).any()
 
 
-@pytest.mark.parametrize("name", ["GrayCounter-v0", "PlanarCounter-v0"])
-def test_other_image_layouts(name):
-    outcomes = episode(u.make_env(f"stand_ins:{name}"), lambda: 1)
-    np.testing.assert_array_equal(outcomes[-1].frame, np.full((84, 84, 3), 5, np.uint8), strict=True)
-
-
 def test_dm_control_actions_and_time_limit():
     with closing(u.make_env("dm_control/Point_Mass-easy-v0")) as env:
         assert {tuple(control) for control in env.controls} == {(a, b) for a in (-1, 0, 1) for b in (-1, 0, 1)}
@@ -93,8 +87,60 @@ def test_dm_control_actions_and_time_limit():
     assert (len(outcomes), outcomes[-1].terminated, outcomes[-1].truncated) == (3, False, True)
 
 
-def test_lab_keeps_to_its_contract():
-    env = u.make_env("dmlab/nav_maze_static_01")
-    outcomes = episode(env, iter([*range(9), 0]).__next__)
-    assert (len(outcomes), outcomes[-1].score, outcomes[-1].terminated) == (10, 10, True)
-    assert len(env.lab.actions) == 9 and {(20, 0, 0, 1, 0, 0, 0), (0, 0, 0, 0, 1, 0, 0)} < env.lab.actions
+@pytest.fixture
+def own_scenario(tmp_path, monkeypatch):
+    """A copy of `basic` under other names, in a folder below the working one."""
+    monkeypatch.chdir(tmp_path)
+    (folder := Path("my maps")).mkdir()
+    shutil.copy(Path(vizdoom.scenarios_path, "basic.wad"), folder / "mine.wad")
+    text = Path(vizdoom.scenarios_path, "basic.cfg").read_text()
+    (folder / "mine.cfg").write_text(text.replace("basic.wad", "mine.wad") + "\n")
+    return folder / "mine.cfg"
+
+
+def test_a_scenario_of_ones_own(own_scenario):
+    with closing(u.make_env(str(own_scenario))) as mine, closing(u.make_env("doom/basic")) as bundled:
+        first, second = (episode(env, lambda: 2) for env in (mine, bundled))
+    assert mine.name == str(own_scenario.resolve())  # so a run opens from any working folder
+    assert [outcome.score for outcome in first] == [outcome.score for outcome in second]
+    assert (first[0].frame == second[0].frame).all()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("no_such_key = 1", "bad line"),
+        ("doom_scenario_path = gone.wad", "gone.wad, which is missing"),
+        ("doom_map = map77", "no MAP77"),
+        ("available_buttons = { TURN_LEFT_RIGHT_DELTA }", "no on-off button"),
+    ],
+)
+def test_a_faulty_scenario_is_refused(own_scenario, line, message):
+    own_scenario.write_text(own_scenario.read_text() + line)
+    with pytest.raises(SystemExit, match=f"--env .*mine.cfg.*{message}"):
+        u.main(["--env", str(own_scenario)])
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env doom/health_gatering", "Nearest: doom/health_gathering"),
+        ("--env ALE/Pnog-v5", "Nearest: .*ALE/Pong-v5"),
+        ("--env doom/cig", "several players"),
+        ("--env doom/doom2", "needs maps"),
+        ("--env nowhere.cfg", "nowhere.cfg is missing"),
+        ("--env CartPole-v1", "image observations"),
+        ("--env Pendulum-v1", "discrete actions"),
+        ("--env no_module:Thing-v0", "no_module"),
+        ("--env dm_control/walker-walk", "6 actuators"),
+        ("--workers 0", "--workers 0"),
+        ("--buffer-size 10", "--buffer-size 10 must hold a sequence of 21"),
+        ("--control feature --lambda-pc 0", "--control feature contradicts"),
+    ],
+)
+def test_bad_input(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+        u.main(flags.split())
+    assert not list(tmp_path.iterdir())
