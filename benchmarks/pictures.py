@@ -1,4 +1,4 @@
-"""Pictures that explain a run's agent.
+"""Pictures that explain a run's agent. The demo and the notebooks draw with these functions too.
 
     python benchmarks/pictures.py RUN --out DIR [--video-dir CLIPS]
 
@@ -6,10 +6,11 @@ From an MSSA run: `environments.png` and `batch.png`. From an UNREAL run: `pixel
 """
 
 import sys
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 import tyro
@@ -23,10 +24,11 @@ import unreal_a3c as unreal
 COLUMNS = 8
 
 
-def draw(path: Path, rows: dict[str, Tensor], titles: dict[str, list[str]], inches: float = 1.2) -> None:
-    """A row is pictures [N, H, W, 3], or maps [N, H, W] on one colour scale."""
-    columns = len(next(iter(rows.values())))
-    figure = Figure(figsize=(inches * columns + 0.5, inches * len(rows) + 0.3 * len(titles)), layout="compressed")
+def draw(rows: dict[str, Tensor], titles: dict[str, list[str]] | None = None, inches: float = 1.2) -> Figure:
+    """A row is pictures [N, H, W, 3], or maps [N, H, W] on one colour scale. `titles` names a row's panels."""
+    columns, titles = len(next(iter(rows.values()))), titles or {}
+    size = (inches * columns + 0.5, inches * len(rows) + 0.3 * len(titles))
+    figure = Figure(figsize=size, dpi=80, layout="compressed")
     for (name, images), panels in zip(rows.items(), figure.subplots(len(rows), columns, squeeze=False), strict=True):
         scale = {"vmin": float(images.min()), "vmax": float(images.max())} if images.ndim == 3 else {}
         for image, panel, title in zip(images, panels, titles.get(name, [""] * columns), strict=True):
@@ -35,32 +37,40 @@ def draw(path: Path, rows: dict[str, Tensor], titles: dict[str, list[str]], inch
         panels[0].set_ylabel(name)
         if scale:
             figure.colorbar(shown, ax=panels, pad=0.01, aspect=10)
-    figure.savefig(path, dpi=80)
-    print(f"Wrote {path}")
+    return figure
 
 
-def play(agent: mssa.Agent, mode: str, steps: int) -> Tensor:
-    """The stacks of an episode's first steps. [steps, C, H, W]"""
-    with closing(mssa.TestEnv(agent.args, mode)) as env:
-        env.horizon = min(steps, env.horizon)
-        _, frames = mssa.play(env, agent.act, episode=0, stop=[])
-    return torch.stack([frames[0]] * (mssa.STACK - 1) + frames).unfold(0, mssa.STACK, 1).movedim(4, 1).flatten(1, 2)
+def bars(title: str, values: dict[str, float], label: str = "{:.3g}") -> Figure:
+    """One bar for each value, with its name on the left and its number on the right."""
+    axes = (figure := Figure(figsize=(7, 0.7 + 0.35 * len(values)), dpi=80, layout="constrained")).subplots()
+    axes.bar_label(axes.barh(list(values), list(values.values())), fmt=label, padding=3)
+    axes.set(title=title, xticks=[], frame_on=False, xmargin=0.15)
+    axes.invert_yaxis()
+    return figure
+
+
+def watch(env: mssa.PixelEnv, policy: mssa.Policy) -> Iterator[tuple[Tensor, float]]:
+    """The first evaluation episode, a step at a time: the stack [C, H, W] that the agent sees, and its score so far."""
+    stack, score = env.reset(0, evaluation=True).repeat(mssa.STACK, 1, 1), 0.0
+    while not (env.terminated or env.truncated):
+        frame, reward = env.step(policy(stack[None])[0])
+        stack, score = torch.cat([stack[3:], frame]), score + reward
+        yield stack, score
+
+
+def play(args: mssa.Args, mode: str, policy: mssa.Policy, steps: int = 60) -> Tensor:
+    """The stacks of an episode's first steps in one test environment. [steps, C, H, W]"""
+    with closing(mssa.make_env(args, mode)) as env:
+        return torch.stack([stack for stack, _ in islice(watch(env, policy), steps)])
 
 
 def newest_frames(stacks: Tensor) -> Tensor:
+    """[N, C, H, W] -> [N, H, W, 3]"""
     return stacks[:, -3:].movedim(1, 3)
 
 
-def mssa_pictures(saved: dict[str, Any], out: Path, video_dir: Path | None) -> None:
-    agent = mssa.load_agent(saved)
-    agent.args = args = replace(
-        agent.args, video_dir=str(video_dir.expanduser()) if video_dir else None, eval_episodes=1
-    )
-    episodes = {mode: play(agent, mode, steps=60) for mode in ["train", *mssa.PALETTES, *["video"] * bool(video_dir)]}
-    ends = torch.stack([stacks[-1] for stacks in episodes.values()])
-    draw(out / "environments.png", {args.env: newest_frames(ends)}, {args.env: list(episodes)}, inches=2.4)
-
-    stored = episodes["train"][torch.randint(len(episodes["train"]), (COLUMNS,))]
+def draw_batch(stored: Tensor, args: mssa.Args) -> Figure:
+    """Stacks [N, C, H, W] as the replay holds them, and after each augmentation."""
     cropped = mssa.random_crop(stored, args.crop_size)
     rows = {"stored": stored, "cropped": cropped}
     if args.gray_prob:
@@ -69,25 +79,39 @@ def mssa_pictures(saved: dict[str, Any], out: Path, video_dir: Path | None) -> N
     if args.has_student:
         rows["distorted"] = mssa.distort(cropped, args)
     labels = {"rotated": [f"{90 * turn}°" for turn in turns.tolist()]}
-    draw(out / "batch.png", {name: newest_frames(stacks) for name, stacks in rows.items()}, labels)
+    return draw({name: newest_frames(stacks) for name, stacks in rows.items()}, labels)
+
+
+def mssa_pictures(agent: mssa.Agent, video_dir: Path | None) -> dict[str, Figure]:
+    args = replace(agent.args, video_dir=str(video_dir) if video_dir else None, eval_episodes=1)
+    episodes = {mode: play(args, mode, agent.act) for mode in mssa.find_modes(args)}
+    ends = newest_frames(torch.stack([stacks[-1] for stacks in episodes.values()]))
+    stored = episodes["train"][torch.randint(len(episodes["train"]), (COLUMNS,))]
+    return {"environments": draw({args.env: ends}, {args.env: list(episodes)}, 2.2), "batch": draw_batch(stored, args)}
 
 
 @torch.no_grad()
-def unreal_pictures(saved: dict[str, Any], out: Path) -> None:
-    agent = unreal.load_agent(saved)
-    args = agent.args
-    mssa.check(args.lambda_pc and args.control in ("pixel", "change"), "this run was trained without pixel control")
-    replay = unreal.Replay(COLUMNS + 1, num_envs=1)
-    with closing(unreal.make_env(args.env)) as env:
-        actor = unreal.Actor([env], args.hidden_size, seed=[args.seed])
-        for _ in range(30):
-            replay.add(actor.step(agent))
-    steps = replay.sequences(COLUMNS + 1, newest=True, drawn=False)
-    actions, _, _, valid = (field[:, 0] for field in steps.transitions(args.gamma))
-    q = unreal.dueling(agent.decode(agent(steps)[0]))[torch.arange(COLUMNS), 0, actions]
+def expected_change(agent: unreal.Agent, steps: unreal.Steps) -> Tensor:
+    """Pixel control's Q-values of the actions that the first sequence took. [T, 20, 20]"""
+    q = unreal.dueling(agent.decode(agent(steps)[0]))
+    return q[torch.arange(len(q) - 1), 0, steps.action[1:, 0]]
+
+
+def draw_pixel_control(agent: unreal.Agent, steps: unreal.Steps) -> Figure:
+    """The first sequence's frames, how much each cell then changes, and the change that the agent expects."""
+    actions, _, _, valid = (field[:, 0] for field in steps.transitions(agent.args.gamma))
     rewards = unreal.pixel_rewards(steps.frame)[:, 0] * valid[:, None, None]
     titles = [f"action {action}" if acted else "the end" for action, acted in zip(actions.tolist(), valid, strict=True)]
-    draw(out / "pixel_control.png", {"frame": steps.frame[:-1, 0], "reward": rewards, "Q": q}, {"frame": titles})
+    rows = {"frame": steps.frame[:-1, 0], "reward": rewards, "Q": expected_change(agent, steps)}
+    return draw(rows, {"frame": titles})
+
+
+def unreal_pictures(agent: unreal.Agent) -> dict[str, Figure]:
+    args = agent.args
+    mssa.check(args.lambda_pc and args.control in ("pixel", "change"), "this run was trained without pixel control")
+    with closing(unreal.make_env(args.env)) as env:
+        steps = unreal.Actor([env], args.hidden_size, seed=[args.seed]).unroll(agent, 30)
+    return {"pixel_control": draw_pixel_control(agent, steps.at(slice(-COLUMNS - 1, None)))}
 
 
 def main(run: Path, /, out: Path, video_dir: Path | None = None) -> None:
@@ -96,15 +120,18 @@ def main(run: Path, /, out: Path, video_dir: Path | None = None) -> None:
     Args:
         run: the folder of an MSSA or UNREAL run
         out: where to write the pictures
-        video_dir: a folder of background clips; adds MSSA's `video` test environment
+        video_dir: a background clip, or a folder of them; adds MSSA's `video` and `video_hard` test environments
     """
-    saved, out = mssa.load_tensors(run.expanduser() / "checkpoint.pt"), out.expanduser()
-    out.mkdir(parents=True, exist_ok=True)
+    saved, out = mssa.load_tensors(mssa.run_folder(run) / "checkpoint.pt"), out.expanduser()
     torch.manual_seed(0)
     if isinstance(saved, dict) and saved.get("script") == unreal.FORMAT["script"]:
-        unreal_pictures(unreal.load_checkpoint(run), out)
+        figures = unreal_pictures(unreal.load_agent(unreal.load_checkpoint(run)))
     else:
-        mssa_pictures(mssa.load_checkpoint(run), out, video_dir)
+        figures = mssa_pictures(mssa.load_agent(mssa.load_checkpoint(run)), video_dir)
+    out.mkdir(parents=True, exist_ok=True)
+    for name, figure in figures.items():
+        figure.savefig(path := out / f"{name}.png")
+        print(f"Wrote {path}")
 
 
 if __name__ == "__main__":
