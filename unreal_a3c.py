@@ -787,8 +787,8 @@ class Lab:
         self.name, config = f"dmlab/{level}", {"width": str(SIDE), "height": str(SIDE), "fps": "60"}
         try:
             self.lab = import_module("deepmind_lab").Lab(level, ["RGB_INTERLEAVED"], config=config)
-        except ImportError as error:  # Lab's own package imports `imp` and `pkg_resources`
-            fail(f"--env {self.name} needs deepmind_lab built from source, on Python 3.11 with setuptools<81: {error}")
+        except ImportError as error:
+            fail(f"--env {self.name} needs deepmind_lab, built from source, and its `imp` and `pkg_resources`: {error}")
         except (RuntimeError, ValueError) as error:
             fail(f"--env {self.name}: {error}")
 
@@ -894,9 +894,8 @@ def accelerate(agent: Agent, args: Args) -> Agent:
 
 FORMAT = {"script": "unreal_a3c", "format_version": 2}
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
-FREE_FLAGS = (
-    "eval resume run_dir eval_episodes capture_video checkpoint_seconds track device accelerate workers".split()
-)
+FREE_FLAGS = """eval resume run_dir eval_episodes capture_video checkpoint_seconds track device accelerate
+    workers""".split()
 
 
 class Parcel(partial):
