@@ -32,7 +32,7 @@ def draw(rows: dict[str, Tensor], titles: dict[str, list[str]] | None = None, in
     for (name, images), panels in zip(rows.items(), figure.subplots(len(rows), columns, squeeze=False), strict=True):
         scale = {"vmin": float(images.min()), "vmax": float(images.max())} if images.ndim == 3 else {}
         for image, panel, title in zip(images, panels, titles.get(name, [""] * columns), strict=True):
-            shown = panel.imshow(image, interpolation="nearest", **scale)
+            shown = panel.imshow(image.numpy(), interpolation="nearest", **scale)
             panel.set(xticks=[], yticks=[], title=title)
         panels[0].set_ylabel(name)
         if scale:
