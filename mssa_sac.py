@@ -94,7 +94,6 @@ class Args:
     batch_size: Width = 128  # n_b (Table I)
     learning_starts: PositiveInt = 1000  # steps of random actions before learning (Table I)
     first_updates: NonNegativeInt = 1000  # updates made at once when learning starts (PAD)
-    train_frequency: Count = 1  # agent steps for each update (PAD)
     update_frequency: PositiveInt = 2  # the critics learn at every update; all else at one in this many (Table I)
     learning_rate: Rate = 1e-3  # Adam's step size for F, P, R and D (Table I)
     alpha_learning_rate: Rate = 1e-4  # Adam's step size for the temperature (Table I)
@@ -155,7 +154,7 @@ LOG_STD_MIN, LOG_STD_MAX = -10, 2  # PAD
 
 
 def action_repeat(args: Args) -> int:
-    by_domain = {"finger": 2, "cartpole": 8} | ({"walker": 2} if args.preset == "quick" else {})
+    by_domain = {"finger": 2, "cartpole": 8} | ({"walker": 3} if args.preset == "quick" else {})
     return args.action_repeat or (1 if is_gymnasium(args.env) else by_domain.get(args.env.split("-")[0], 4))
 
 
@@ -340,10 +339,11 @@ class Extractor(nn.Module):
         self.args, self.convs = args, convolutions(args, range(args.shared_layers))
 
     def forward(self, obs: Tensor) -> Tensor:
-        pixels = obs.to(self.convs.dtype, copy=True).sub_(255 * self.args.pixel_mean).div_(255)
-        if self.args.frame_differences:
-            pixels = 2 * torch.cat([pixels[:, 3:] - pixels[:, :-3], pixels[:, -3:]], dim=1)
-        return self.convs(pixels)
+        pixels = obs.to(self.convs.dtype, copy=True).sub_(255 * self.args.pixel_mean)
+        if not self.args.frame_differences:
+            return self.convs(pixels.div_(255))
+        pixels[:, :-3] = pixels[:, 3:] - pixels[:, :-3]  # small numbers, so all is scaled by half as much
+        return self.convs(pixels.div_(127.5))
 
 
 class Projection(nn.Module):
@@ -617,7 +617,7 @@ def train(args: Args, env: Any, folder: Path | str, machine: dict[str, str] | No
                 continue
             learning = run.step >= args.learning_starts
             action = learner.act().cpu() if learning else 2 * torch.rand(env.num_actions) - 1
-            pending = learner.update() if learning and run.step % args.train_frequency == 0 else {}
+            pending = learner.update() if learning else {}
             frame, reward = env.step(action)  # a GPU works on the update meanwhile
             losses |= finite(pending)
             run.actions.append(action)
@@ -807,6 +807,7 @@ class GymnasiumEnv(PixelEnv):
     def __init__(self, args: Args) -> None:
         import gymnasium as gym
 
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a display
         try:
             import_module(module) if (module := args.env.rpartition(":")[0]) else None  # it registers the id
             spec = gym.spec(args.env.rpartition(":")[2])
@@ -916,13 +917,27 @@ def accelerate(agent: Agent) -> Callable[[Callable[[], Any]], Callable[[], Any]]
         agent.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         for extractor in (module for module in agent.modules() if isinstance(module, Extractor)):
             extractor.convs.register_forward_pre_hook(lambda _, x: x[0].contiguous(memory_format=torch.channels_last))
-    for trunk in (module for module in agent.modules() if isinstance(module, Trunk)):
+    for trunk in (trunks := [module for module in agent.modules() if isinstance(module, Trunk)]):
         trunk.dtype = torch.bfloat16 if has_bf16(device) else torch.float32
     if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every large tensor pays its page faults anew
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    if device.type != "cuda":
+        return lambda function: function
+    compile_convolutions(trunks)
+    return cuda_graph
+
+
+def compile_convolutions(trunks: list[Trunk]) -> None:
+    """Compilation fuses each bias and ReLU, and their gradients. Elsewhere it would not repay its time."""
+    say("The first updates compile for the GPU, so the bar will stand still for a minute or so.")
     torch.backends.cudnn.benchmark = True
-    return cuda_graph if device.type == "cuda" else lambda function: function
+    torch._dynamo.config.recompile_limit = 64  # all trunks share one `forward`
+    torch._dynamo.config.suppress_errors = True  # without Triton or a C compiler, warn and run uncompiled
+    torch._functorch.config.donated_buffer = False  # `update` goes back through a pass more than once
+    for trunk in trunks:
+        if any(isinstance(layer, nn.Conv2d) for layer in trunk):
+            trunk.compile(dynamic=False)
 
 
 def cuda_graph(function: Callable[[], Any], warmups: int = 3) -> Callable[[], Any]:
@@ -962,9 +977,9 @@ FREE_FLAGS = """eval resume run_dir eval_episodes eval_every video_dir capture_v
     accelerate""".split()
 ROBUST: dict[str, Any] = {"robust": True, "color_std": 0.5, "texture_prob": 0.75}
 QUICK: dict[str, Any] = dict(
-    total_timesteps=100_000, buffer_size=100_000, batch_size=64, learning_starts=500, first_updates=0,
-    train_frequency=2, alpha_learning_rate=5e-4, gamma=0.98, n_step=3, tau=0.02, render_size=48, crop_size=44,
-    coarse_render=True, conv_layers=3, shared_layers=3, strided_layers=2, hidden_size=256, layer_norm=True,
+    total_timesteps=80_000, batch_size=64, learning_starts=500, first_updates=0, learning_rate=5e-4,
+    alpha_learning_rate=5e-4, gamma=0.96, n_step=3, tau=0.05, encoder_tau=0.1, render_size=48, crop_size=44,
+    coarse_render=True, conv_layers=2, shared_layers=2, strided_layers=2, hidden_size=256, layer_norm=True,
     conv_init="orthogonal", pixel_mean=0.5, frame_differences=True, eval_episodes=10,
 )  # fmt: skip
 QUICK_STEPS = {"cartpole-balance": 16_000}
@@ -1287,8 +1302,8 @@ def decode_clip(path: Path, modified: int, length: int, size: int, zoom: int) ->
 
 def write_clip(path: Path, frames: list[Tensor], zoom: int = 4) -> None:
     with av.open(buffer := io.BytesIO(), "w", format="mp4") as clip:
-        stream = clip.add_stream("h264", rate=25)
-        stream.height = stream.width = zoom * frames[0].shape[-1]
+        side = zoom * frames[0].shape[-1]
+        stream = clip.add_stream("h264", rate=25, width=side, height=side)
         for frame in frames:
             clip.mux(stream.encode(av.VideoFrame.from_ndarray(frame.permute(1, 2, 0).contiguous().numpy())))
         clip.mux(stream.encode())

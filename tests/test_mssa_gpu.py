@@ -9,9 +9,10 @@ import mssa_sac as m
 pytestmark = pytest.mark.skipif(m.find_device("auto").type != "cuda", reason="needs a GPU")
 
 
-@pytest.mark.parametrize("flags", [{}, {"lambda_mode": "separate"}, m.ROBUST])
-def test_a_cuda_graph_draws_fresh_numbers_and_sees_new_data(flags):
+@pytest.mark.parametrize("flags", [{}, m.ROBUST | {"lambda_mode": "separate"}])
+def test_a_cuda_graph_draws_fresh_numbers_and_sees_new_data(monkeypatch, flags):
     learner = make_learner("cuda", frozen=True, accelerate=True, **flags)
+    monkeypatch.setattr(torch._dynamo.config, "suppress_errors", False)
     losses = [learner.update()["critic"].item() for _ in range(14)]
     actions = [tuple(learner.act().tolist()) for _ in range(14)]
     assert len(set(losses)) == len(set(actions)) == 14
@@ -23,7 +24,7 @@ def test_a_cuda_graph_draws_fresh_numbers_and_sees_new_data(flags):
 def test_a_cuda_graph_has_the_gradients_of_plain_fp32():
     gradients = []
     for fast in (False, True):
-        learner = make_learner("cuda", frozen=True, accelerate=fast, batch_size=64)
+        learner = make_learner("cuda", frozen=True, accelerate=fast)
         for _ in range(6):  # the last two are replays of the graph
             torch.manual_seed(0)
             learner.update_all()

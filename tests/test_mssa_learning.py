@@ -222,6 +222,13 @@ def test_fast_path_computes_what_the_plain_one_does(monkeypatch, bf16, tolerance
             assert (grads[name] - expected).norm() <= tolerance * expected.norm(), name
 
 
+def test_frame_differences():
+    extractor = m.Extractor(replace(TINY, frame_differences=True))
+    extractor.convs = m.Trunk()
+    stack = tensor([0, 0, 0, 51, 0, 0, 255, 0, 0], dtype=torch.uint8).view(1, 9, 1, 1)  # red, in three frames
+    assert extractor(stack)[0, ::3].flatten().tolist() == pytest.approx([2 * 0.2, 2 * 0.8, 2 * (1 - 0.5)])
+
+
 @pytest.mark.parametrize("flags", [{}, {"lambda_mode": "separate"}, m.ROBUST])
 def test_update_never_reads_a_value_on_the_host(flags):
     """Meta tensors have no data, so a synchronisation or a data-dependent shape would raise."""
