@@ -109,7 +109,7 @@ class Args:
     coarse_render: bool = False  # fewer polygons and a smaller shadow map, which a small frame hardly shows
     conv_layers: Count = 11  # convolutions from the pixels to any head (Sec. III-A)
     shared_layers: Count = 8  # how many of them make up F (Sec. III-A)
-    strided_layers: Count = 1  # how many of F's have a stride of 2 (PAD); each has half the filters of the next
+    strided_layers: Count = 1  # how many have a stride of 2 (PAD); each has half the filters of the next
     filters: Width = 32  # channels of each convolution (Sec. III-A)
     hidden_size: Width = 1024  # units in each head's two hidden layers (PAD)
     layer_norm: bool = False  # normalise each head's first hidden layer
@@ -1453,11 +1453,8 @@ def check_settings(args: Args) -> Args:
     """Refuse flags that do not fit together, or in memory. Returns a copy that holds plain numbers and strings."""
     args = replace(args)
     show = {name: flag(name, value) for name, value in asdict(args).items()}
-    for part, whole in (
-        ("crop_size", "render_size"),
-        ("shared_layers", "conv_layers"),
-        ("strided_layers", "shared_layers"),
-    ):
+    wholes = {"crop_size": "render_size", "shared_layers": "conv_layers", "strided_layers": "conv_layers"}
+    for part, whole in wholes.items():
         check(getattr(args, part) <= getattr(args, whole), f"{show[part]} exceeds {show[whole]}")
     check(feature_side(args) > 0, f"{show['crop_size']} is too small for {show['conv_layers']}")
     check(args.has_student or not args.robust, "--robust has all its parts at 0. In Python: replace(args, **ROBUST)")
