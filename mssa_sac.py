@@ -27,6 +27,7 @@ Shapes: B batch, C channels of a stack (3 frames x RGB), H x W pixels, A actuato
 import copy
 import ctypes.util
 import difflib
+import gc
 import hashlib
 import io
 import itertools
@@ -948,6 +949,7 @@ def cuda_graph(function: Callable[[], Any], warmups: int = 3) -> Callable[[], An
     def call() -> Any:
         nonlocal output
         if (count := next(calls)) <= warmups:
+            gc.collect()  # freeing an older graph would abort the recording
             torch.cuda.synchronize()
             with torch.cuda.stream(stream) if count < warmups else torch.cuda.graph(graph, stream=stream):
                 output = function()
@@ -1234,7 +1236,7 @@ def load_agent(saved: dict[str, Any]) -> Agent:
 
 
 def write_results(path: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
-    """Add scores to `history`, which forgets none. `eval` shows each mode's longest on these weights and clips."""
+    """Add scores to `history`, which forgets none. `eval` shows each mode's longest on these very weights."""
     weights = hashlib.sha256(b"".join(t.numpy().tobytes() for _, t in sorted(saved["agent"].items()))).hexdigest()[:16]
     try:
         old = json.loads(path.read_bytes()) if path.exists() else {"history": []}
@@ -1246,11 +1248,9 @@ def write_results(path: Path, saved: dict[str, Any], scores: dict[str, Any]) -> 
         say(f"{path} is damaged, and is kept as {path.rename(path.with_suffix(f'.damaged-{time.time_ns()}'))}")
         old = {"history": []}
     new = [score | {"step": saved["step"], "weights": weights, "mode": mode} for mode, score in scores.items()]
-    history, shown = [score for score in old["history"] if score not in new] + new, {}
-    earned = [score for score in history if score["weights"] == weights]
-    for newest in earned:
-        peers = [s for s in earned[::-1] if (s["mode"], s.get("clips_id")) == (newest["mode"], newest.get("clips_id"))]
-        shown[newest["mode"]] = max(peers, key=lambda score: len(score["returns"]))
+    history = [score for score in old["history"] if score not in new] + new
+    earned = sorted((score for score in history if score["weights"] == weights), key=lambda s: len(s["returns"]))
+    shown = {score["mode"]: score for score in earned}
     settings = {name: value for name, value in saved["args"].items() if name not in FREE_FLAGS}
     results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "weights": weights, "eval": shown}
     results |= {key: saved[key] for key in ("step", "sim_steps", "seconds", "machine", "curve")}
@@ -1518,7 +1518,11 @@ def main(argv: list[str] | None = None) -> None:
                 say("On a CPU the paper's agent takes 10 hours or more. `--preset quick` takes minutes.")
             packages = ["torch", *(["gymnasium"] if is_gymnasium(args.env) else ["mujoco", "dm_control"])]
             train(args, env, folder, machine | {package: version(package) for package in packages})
-    evaluate(args, folder, device)
+    try:
+        evaluate(args, folder, device)
+    except KeyboardInterrupt:
+        say("Stopped. The finished modes are stored, and --eval plays them all.", sys.stderr)
+        raise SystemExit(128 + signal.SIGINT) from None
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def train_stop_and_resume(flags: list[str]) -> None:
                 time.sleep(0.5)
         check(process.returncode == 128 + signal.SIGTERM, f"training ended with status {process.returncode}")
         before = mssa.load_checkpoint(folder)
-        total = before["step"] + 50
+        total = before["step"] + 260  # past the end of an episode, where the run logs
         resumed = subprocess.call([*script, *flags, "--resume", folder, "--total-timesteps", str(total)])
         check(resumed == 0, f"resuming ended with status {resumed}")
         after = mssa.load_checkpoint(folder)
@@ -63,6 +63,7 @@ def main(flags: list[str]) -> None:
             run()
             verdicts[name] = "passed"
         except (SystemExit, RuntimeError) as error:
+            print(error)
             verdicts[name] = f"FAILED, {error}"
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU, so its tests were skipped"
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "mujoco", "dm_control"))

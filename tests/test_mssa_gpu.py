@@ -21,13 +21,15 @@ def test_a_cuda_graph_draws_fresh_numbers_and_sees_new_data(monkeypatch, flags):
     assert learner.update_all()["critic"].item() == pytest.approx(1000**2, rel=0.05)
 
 
-def test_a_cuda_graph_has_the_gradients_of_plain_fp32():
-    gradients = []
-    for fast in (False, True):
-        learner = make_learner("cuda", frozen=True, accelerate=fast)
-        for _ in range(6):  # the last two are replays of the graph
+def test_a_cuda_graph_has_the_gradients_of_the_calls_that_it_records():
+    def gradient(learner, calls):
+        for _ in range(calls):
             torch.manual_seed(0)
             learner.update_all()
-        gradients.append({name: p.grad for name, p in learner.agent.named_parameters() if p.requires_grad})
-    for name, expected in gradients[0].items():
-        assert (gradients[1][name] - expected).norm() <= 0.2 * expected.norm(), name
+        return torch.cat([p.grad.flatten() for p in learner.agent.parameters() if p.requires_grad])
+
+    plain = gradient(make_learner("cuda", frozen=True), calls=1)
+    called = gradient(learner := make_learner("cuda", frozen=True, accelerate=True), calls=3)
+    replayed = gradient(learner, calls=3)
+    assert (replayed - called).norm() <= 0.01 * called.norm()
+    assert (called - plain).norm() <= 0.3 * plain.norm()  # bf16 turns some ReLUs of so small a network on or off

@@ -120,11 +120,10 @@ def test_other_clips_take_no_score_away(tmp_path):
     flags = ["--total-timesteps", 20, "--eval-episodes", 2, "--video-dir", tmp_path / "red"]
     run(mssa_sac, *MSSA, *flags, "--run-dir", folder := tmp_path / "run")
     red = results(folder)["eval"]["video"]
-    run(mssa_sac, "--eval", folder, "--eval-episodes", 1, "--video-dir", tmp_path / "blue")
-    blue = results(folder)["eval"]["video"]
-    assert blue["clips"] == red["clips"] and blue["clips_id"] != red["clips_id"] and red in results(folder)["history"]
-    run(mssa_sac, "--eval", folder, "--eval-episodes", 1, "--video-dir", tmp_path / "red" / "video0.mp4")
-    assert results(folder)["eval"]["video"] == red
+    run(mssa_sac, "--eval", folder, "--eval-episodes", 1, "--video-dir", tmp_path / "blue" / "video0.mp4")
+    first, blue = (score for score in results(folder)["history"] if score["mode"] == "video")
+    assert blue["clips"] == red["clips"] and blue["clips_id"] != red["clips_id"]
+    assert results(folder)["eval"]["video"] == first == red
 
 
 def test_a_robust_run_scores_its_teacher_as_a_plain_run_would(tmp_path):
