@@ -68,6 +68,13 @@ def test_shipping_keeps_the_weights_and_eval_opens_them(script, tmp_path):
     assert len(results(tmp_path)["history"][-1]["returns"]) == 1
 
 
+def test_rounded_weights_do_not_keep_the_old_scores(tmp_path):
+    ship.main(source := TESTS / "fixtures" / "unreal_a3c_v1", tmp_path, half=True)
+    rounded = checkpoint(tmp_path)["agent"]
+    assert all(rounded[name].equal(weight.half().float()) for name, weight in checkpoint(source)["agent"].items())
+    assert results(tmp_path)["eval"] == {}
+
+
 def test_shipping_does_not_overwrite_a_run(tmp_path):
     folder = shutil.copytree(TESTS / "fixtures" / "unreal_a3c_v1", tmp_path / "run")
     with pytest.raises(SystemExit, match="would overwrite"):
