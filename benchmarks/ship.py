@@ -34,8 +34,9 @@ def main(run: Path, out: Path, /, half: bool = False) -> None:
 
     saved = {key: value for key, value in saved.items() if key not in ("optimizer", "logs")}
     saved["args"] |= {name: None for name in ("run_dir", "resume", "video_dir") if name in saved["args"]}  # local paths
+    trained = saved["agent"]
     if half:  # still stored as 32 bits, whose zeros compress well
-        saved["agent"] = {name: weight.half().float() for name, weight in saved["agent"].items()}
+        saved["agent"] = {name: weight.half().float() for name, weight in trained.items()}
         remake += "  # then the weights were rounded by benchmarks/ship.py --half"
     torch.save(saved, plain := io.BytesIO())  # a zip file, which torch does not compress but can read compressed
     with zipfile.ZipFile(plain) as source, zipfile.ZipFile(packed := io.BytesIO(), "w") as target:
@@ -44,8 +45,8 @@ def main(run: Path, out: Path, /, half: bool = False) -> None:
     files = {"command.txt": f"{remake}\n".encode(), "checkpoint.pt": packed.getvalue(), "results.json": results}
     for name, contents in files.items():
         write_atomically(out / name, contents)
-    if half:
-        write_results(out / "results.json", saved, {})  # the old scores move to its history
+    for weights in (trained, saved["agent"]):  # the scores are the trained weights', and move to `history` if rounded
+        write_results(out / "results.json", saved | {"agent": weights}, {})
     print(f"Wrote {sum(map(len, files.values())) / 1e6:.1f} MB to {out}. The run's command is: {remake}")
 
 
