@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import tyro
 from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import unreal_a3c as unreal
@@ -62,6 +63,7 @@ def training(agent: str, **settings: Any) -> Progress:
     scores: list[float] = []
     with closing(DummyVecEnv([lambda: ForBaseline(args.env, scores)] * 8)) as envs:
         model = BASELINES[agent]("CnnPolicy", envs, ent_coef=0.01, seed=args.seed, device="cpu")
+        model.set_logger(Logger(None, []))  # or each call of `learn` would make a folder
         while True:
             model.learn(steps := 8 * model.n_steps, reset_num_timesteps=False)
             yield steps, scores.copy()
