@@ -1048,6 +1048,7 @@ class Run:
         began, args = time.monotonic(), replace(self.args, eval_episodes=3)
         for mode in itertools.takewhile(lambda _: not self.stop, find_modes(args)):
             self.writer.add_scalar(f"eval/{mode}", score(args, mode, lambda: self.learner.agent.act)["mean"], self.step)
+        self.writer.flush()
         self.started += time.monotonic() - began  # `seconds` counts training alone
 
     def save(self) -> None:
@@ -1066,6 +1067,7 @@ class Run:
         saved = FORMAT | {key: getattr(self, key) for key in ("id", "step", "sim_steps", "curve", "machine")}
         saved |= {"args": asdict(self.args), "agent": {name: tensor.cpu() for name, tensor in weights.items()}}
         saved |= {"num_actions": replay.ring.action.shape[1], "updates": learner.updates}
+        saved |= {"logs": {log.name: log.stat().st_size for log in self.folder.glob("events.out.*.train")}}
         save_checkpoint(self.folder, saved | {"seconds": time.monotonic() - self.started})
         needed = {state_file, *(store / f"replay-{start}.pt" for start, _ in self.chunks)}
         for stale in {*store.glob("state-*"), *store.glob("replay-*")} - needed:
@@ -1084,6 +1086,8 @@ class Run:
         self.id, self.step, self.sim_steps = saved.get("id", self.id), saved["step"], saved["sim_steps"]
         self.curve, self.started, learner.updates = saved["curve"], self.started - saved["seconds"], saved["updates"]
         self.actions, self.chunks = state["actions"], state["chunks"]
+        for log in self.folder.glob("events.out.*.train") if "logs" in saved else []:  # TensorBoard keeps later points
+            os.truncate(log, saved["logs"].get(log.name, 0))
         period = self.curve[0][0] + 1 if self.curve else self.step + 1  # format 1 had one episode length, and no ages
         for replay.rows, _ in self.chunks:
             for fields in zip(*load_tensors(store / f"replay-{replay.rows}.pt"), strict=True):
@@ -1318,7 +1322,7 @@ def open_tensorboard(args: Args, folder: Path, step: int, run_id: str) -> Summar
     if args.track:
         options = {"id": run_id, "resume": "allow", "reinit": "finish_previous", "sync_tensorboard": True}
         import_module("wandb").init(project="mssa", name=run_name(args), config=asdict(args), **options)
-    writer = SummaryWriter(str(folder), purge_step=step + 1)  # hides what a killed run logged after its checkpoint
+    writer = SummaryWriter(str(folder), purge_step=step + 1, filename_suffix=".train")
     escape = partial(re.sub, r"[^\w ./+-]", lambda match: f"&#{ord(match[0])};")  # values stay text in Markdown
     rows = (f"|{name}|{escape(str(value))}|" for name, value in asdict(args).items())
     writer.add_text("hyperparameters", "|param|value|\n|-|-|\n" + "\n".join(rows), step)

@@ -1,9 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py>=0.11", "av>=14.1", "dm_control>=1.0.31", "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.1",
-#     "mujoco>=3.3.3", "numpy>=1.26", "opencv-python-headless>=4.10", "psutil>=6", "pydantic>=2.12",
-#     "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0", "vizdoom>=1.3.3",
+#     "ale-py>=0.11", "av>=14.1", "cloudpickle>=3", "dm_control>=1.0.31", "filelock>=3.16",
+#     "gymnasium[classic-control,mujoco]>=1.1", "mujoco>=3.3.3", "numpy>=1.26", "opencv-python-headless>=4.10",
+#     "psutil>=6", "pydantic>=2.12", "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0", "vizdoom>=1.3.3",
 # ]
 # [tool.uv]  # dm_control's suite never imports labmaze, which has no wheel past Python 3.12
 # override-dependencies = ["labmaze; python_version < '3.13'"]
@@ -33,6 +33,7 @@ import json
 import math
 import multiprocessing.connection
 import os
+import platform
 import re
 import signal
 import sys
@@ -641,7 +642,7 @@ class Doom:
         buttons = [button for button in game.get_available_buttons() if vizdoom.is_binary_button(button)]
         check(buttons, f"--env {self.name} has no on-off button")
         self.num_actions, self.medkits = len(buttons), config.stem.startswith("health_gathering")
-        self.time_limit = game.get_episode_timeout() or math.inf
+        self.time_limit = game.get_episode_timeout() or sys.maxsize
         game.set_config({
             "episode_timeout": 0,  # we keep the time, since the engine's own timeout withholds the last frame
             "available_buttons": buttons, "available_game_variables": [vizdoom.HEALTH], "mode": vizdoom.PLAYER,
@@ -668,11 +669,12 @@ class Doom:
             self.frame, self.health = shrink(state.screen_buffer), state.game_variables[0]
 
     def step(self, action: int) -> Outcome:
-        game, health, tics = self.game, self.health, int(min(REPEAT, self.time_left))
+        game, health, tics = self.game, self.health, min(REPEAT, self.time_left)
         score = game.make_action([button == action for button in range(self.num_actions)], tics)
         self.time_left -= tics
         self.look()
-        event = round(score - tics * game.get_living_reward(), 2)  # rounded, since a last action may be cut short
+        lived = range(tics + 1) if game.is_episode_finished() else [tics]  # the engine does not say when a map ended
+        event = min((round(score - count * game.get_living_reward(), 6) for count in lived), key=abs)
         medkit = self.medkits and self.health > health
         reward = -1.0 if game.is_player_dead() else 1.0 if medkit else event
         return Outcome(self.frame, score, reward, game.is_episode_finished(), truncated=self.time_left == 0)
@@ -846,7 +848,8 @@ def choose_renderer() -> None:
 
 
 def precision(args: Args) -> torch.dtype:
-    return torch.bfloat16 if args.accelerate and torch.cpu._is_avx512_bf16_supported() else torch.float32
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch.bfloat16 if args.accelerate and has_bf16 else torch.float32
 
 
 class FoldedConv(nn.Conv2d):
@@ -884,7 +887,7 @@ def accelerate(agent: Agent, args: Args) -> Agent:
     for trunk in agent.modules():
         if isinstance(trunk, Trunk):
             trunk.to(precision(args))
-    if sys.platform == "linux":  # glibc: keep freed memory, to save its page faults
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory, to save its page faults
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
     return agent
@@ -982,6 +985,7 @@ class Run:
         self.machine |= {"workers": args.workers, "action_repeat": env.repeat}
         saved = load_checkpoint(folder) if args.resume else {}
         check_resumable(args, saved) if saved else check_unused(folder)
+        check(not saved or "optimizer" in saved, f"--resume {folder}: its checkpoint was stripped of the optimiser")
         torch.manual_seed(args.seed)
         self.agent = load_agent(saved) if saved else Agent(args, env.num_actions)
         self.shared = Shared(args, self.agent)
@@ -990,7 +994,7 @@ class Run:
         self.shared.steps[0] = self.step = saved.get("step", 0)
         self.id, self.curve = saved.get("id", uuid.uuid4().hex), saved.get("curve", [])  # step, mean score
         self.started = time.monotonic() - saved.get("seconds", 0)
-        for log in folder.glob("events.out.*") if "logs" in saved else []:  # TensorBoard would keep later points
+        for log in folder.glob("events.out.*.train") if "logs" in saved else []:  # TensorBoard would keep later points
             os.truncate(log, saved["logs"].get(log.name, 0))
         self.save()
         self.writer = open_tensorboard(args, folder, self.step, self.id)
@@ -1023,7 +1027,7 @@ class Run:
         saved |= {"agent": self.agent.state_dict(), "num_actions": self.agent.num_actions}
         saved |= {"optimizer": {name: getattr(self.shared, name).clone() for name in ("mean", "square", "updates")}}
         saved |= {"step": step, "sim_steps": step * self.machine["action_repeat"]}
-        saved |= {"logs": {log.name: log.stat().st_size for log in self.folder.glob("events.out.*")}}
+        saved |= {"logs": {log.name: log.stat().st_size for log in self.folder.glob("events.out.*.train")}}
         save_checkpoint(self.folder, saved | {"seconds": time.monotonic() - self.started})
         self.saved_at = time.monotonic()
 
@@ -1132,7 +1136,7 @@ def load_agent(saved: dict[str, Any]) -> Agent:
 
 
 def write_results(path: Path, saved: dict[str, Any], scores: dict[str, Any]) -> None:
-    """Add scores to `history`, which forgets none. `eval` shows each mode's longest on these weights and clips."""
+    """Add scores to `history`, which forgets none. `eval` shows each mode's longest on these very weights."""
     weights = hashlib.sha256(b"".join(t.numpy().tobytes() for _, t in sorted(saved["agent"].items()))).hexdigest()[:16]
     try:
         old = json.loads(path.read_bytes()) if path.exists() else {"history": []}
@@ -1144,11 +1148,9 @@ def write_results(path: Path, saved: dict[str, Any], scores: dict[str, Any]) -> 
         say(f"{path} is damaged, and is kept as {path.rename(path.with_suffix(f'.damaged-{time.time_ns()}'))}")
         old = {"history": []}
     new = [score | {"step": saved["step"], "weights": weights, "mode": mode} for mode, score in scores.items()]
-    history, shown = [score for score in old["history"] if score not in new] + new, {}
-    earned = [score for score in history if score["weights"] == weights]
-    for newest in earned:
-        peers = [s for s in earned[::-1] if (s["mode"], s.get("clips_id")) == (newest["mode"], newest.get("clips_id"))]
-        shown[newest["mode"]] = max(peers, key=lambda score: len(score["returns"]))
+    history = [score for score in old["history"] if score not in new] + new
+    earned = sorted((score for score in history if score["weights"] == weights), key=lambda s: len(s["returns"]))
+    shown = {score["mode"]: score for score in earned}
     settings = {name: value for name, value in saved["args"].items() if name not in FREE_FLAGS}
     results = FORMAT | {"env": settings["env"], "seed": settings["seed"], "weights": weights, "eval": shown}
     results |= {key: saved[key] for key in ("step", "sim_steps", "seconds", "machine", "curve")}
@@ -1175,7 +1177,7 @@ def open_tensorboard(args: Args, folder: Path, step: int, run_id: str) -> Summar
     if args.track:
         options = {"id": run_id, "resume": "allow", "reinit": "finish_previous", "sync_tensorboard": True}
         import_module("wandb").init(project="unreal", name=run_name(args), config=asdict(args), **options)
-    writer = SummaryWriter(str(folder), purge_step=step + 1, max_queue=1000, flush_secs=5)
+    writer = SummaryWriter(str(folder), purge_step=step + 1, filename_suffix=".train", max_queue=1000, flush_secs=5)
     escape = partial(re.sub, r"[^\w ./+-]", lambda match: f"&#{ord(match[0])};")  # values stay text in Markdown
     rows = (f"|{name}|{escape(str(value))}|" for name, value in asdict(args).items())
     writer.add_text("hyperparameters", "|param|value|\n|-|-|\n" + "\n".join(rows), step)

@@ -98,6 +98,15 @@ def own_scenario(tmp_path, monkeypatch):
     return folder / "mine.cfg"
 
 
+def test_the_living_reward_of_a_last_short_action_is_no_event(own_scenario):
+    own_scenario.write_text(own_scenario.read_text() + "living_reward = 1000")
+    chance = np.random.default_rng(0)
+    with closing(u.make_env(str(own_scenario))) as env:
+        ends = [episode(env, lambda: chance.integers(3), seed)[-1] for seed in range(8)]
+    kills = [end for end in ends if end.terminated]
+    assert any(kill.score < 4000 for kill in kills) and all(100 <= kill.reward <= 106 for kill in kills)
+
+
 def test_a_scenario_of_ones_own(own_scenario):
     with closing(u.make_env(str(own_scenario))) as mine, closing(u.make_env("doom/basic")) as bundled:
         first, second = (episode(env, lambda: 2) for env in (mine, bundled))
