@@ -51,7 +51,7 @@ from functools import partial
 from importlib import import_module, metadata, util
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
 import ale_py
@@ -907,6 +907,10 @@ class Parcel(partial):
     def __reduce__(self) -> Any:
         class Pickler(cloudpickle.Pickler):  # with multiprocessing's rules too, by which shared tensors stay shared
             dispatch_table = {**ForkingPickler(io.BytesIO()).dispatch_table, **cloudpickle.Pickler.dispatch_table}
+
+            def reducer_override(self, obj: Any) -> Any:  # cloudpickle refuses modules of a subclass, as torch.backends
+                by_name = isinstance(obj, ModuleType) and type(obj) is not ModuleType
+                return (import_module, (obj.__name__,)) if by_name else super().reducer_override(obj)
 
         cloudpickle.register_pickle_by_value(sys.modules[__name__])
         Pickler(contents := io.BytesIO()).dump(partial(self.func, *self.args))
