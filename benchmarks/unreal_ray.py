@@ -62,7 +62,7 @@ class Cluster:
     ) -> Generator[unreal.Report, None, None]:
         """Takes the place of the script's `in_workers`."""
         remote: Any = ray.remote(num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD")(Worker)  # type: ignore
-        idle = [remote.remote(job, rank, args, shared.num_actions) for rank in range(args.workers)]
+        idle = [remote.remote(unreal.Parcel(job), rank, args, shared.num_actions) for rank in range(args.workers)]
         workers, updates, serving = list(idle), 0, 0.0
         busy: dict[Any, Any] = {}  # workers, by the call that they are making
         try:
