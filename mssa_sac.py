@@ -1027,7 +1027,7 @@ class Run:
         if time.monotonic() - self.saved_at > self.args.checkpoint_seconds or not goes_on:
             self.save()
             self.writer.flush()
-        if self.step == self.args.learning_starts:
+        if self.step == self.args.learning_starts and self.args.first_updates:
             self.bar.set_postfix_str(f"first updates {self.learner.updates}/{self.args.first_updates}", refresh=False)
         self.bar.update(self.step - self.bar.n)
         return goes_on
