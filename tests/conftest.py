@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -9,6 +10,11 @@ from support import TESTS
 import mssa_sac
 
 mssa_sac.choose_renderer()  # before any test imports dm_control
+
+# Under `nohup` or `&`, the runs that tests start would ignore these signals too. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
