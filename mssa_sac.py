@@ -1297,8 +1297,9 @@ def decode_clip(path: Path, modified: int, length: int, size: int, zoom: int) ->
         pixels = F.interpolate(as_frame(frame.to_ndarray(format="rgb24"))[None], zoom * size, mode="bilinear")[0]
         return shrink(pixels, size).rot90(frame.rotation // 90, (1, 2))
 
+    lenient: Any = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}  # a title need not be in UTF-8
     try:
-        with av.open(path, metadata_errors="ignore") as clip:
+        with av.open(path, **lenient) as clip:
             return torch.stack([resize(frame) for frame in itertools.islice(clip.decode(video=0), length)])
     except (av.FFmpegError, IndexError, RuntimeError):
         fail(f"--video-dir: {path} cannot be played")

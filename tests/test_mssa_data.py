@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from support import write_clip
 
 import mssa_sac as m
 
@@ -116,6 +117,13 @@ def test_clips_play_in_natural_order(tmp_path):
         (tmp_path / name).touch()
     assert [clip.stem for clip in m.find_clips(tmp_path)] == ["video1", "video2", "video10"]
     assert m.find_clips(tmp_path / "video2.mp4") == [tmp_path / "video2.mp4"]
+
+
+def test_a_clip_plays_whatever_the_encoding_of_its_title(tmp_path):
+    write_clip(path := tmp_path / "old.avi", [(255, 0, 0)] * 3)
+    assert b"Lavf" in path.read_bytes()  # the tag that names the encoder
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "Café".encode("latin-1")))
+    assert m.load_clip(path, length=9, size=8, zoom=1).shape == (3, 3, 8, 8)
 
 
 def test_a_preset_in_python_is_the_command_lines():
