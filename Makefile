@@ -1,5 +1,5 @@
 # The Python that .venv is first made from.
-PYTHON := python3
+PYTHON := python$(shell cat .python-version)
 # A build of torch from PyTorch's own index, as in `make quick TORCH=cpu`. Left empty, torch comes from PyPI.
 TORCH :=
 BIN := .venv/bin
@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/python benchmarks/demo.py
 
 clips:
-	$(PYTHON) benchmarks/clips.py
+	python3 benchmarks/clips.py
 
 test: setup
 	$(BIN)/python -m pytest

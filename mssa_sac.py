@@ -1,7 +1,7 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.14,<3.15"
 # dependencies = [
-#     "av>=14.1", "dm_control>=1.0.31", "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.1", "mujoco>=3.3.3",
+#     "av>=19", "dm_control>=1.0.31", "filelock>=3.16", "gymnasium[classic-control,mujoco]>=1.1", "mujoco>=3.3.3",
 #     "numpy>=1.26", "psutil>=6", "pydantic>=2.12", "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0",
 # ]
 # [tool.uv]  # dm_control's suite never imports labmaze, which has no wheel past Python 3.12
@@ -1297,9 +1297,8 @@ def decode_clip(path: Path, modified: int, length: int, size: int, zoom: int) ->
         pixels = F.interpolate(as_frame(frame.to_ndarray(format="rgb24"))[None], zoom * size, mode="bilinear")[0]
         return shrink(pixels, size).rot90(frame.rotation // 90, (1, 2))
 
-    lenient: Any = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}  # a title need not be in UTF-8
     try:
-        with av.open(path, **lenient) as clip:
+        with av.open(path) as clip:
             return torch.stack([resize(frame) for frame in itertools.islice(clip.decode(video=0), length)])
     except (av.FFmpegError, IndexError, RuntimeError):
         fail(f"--video-dir: {path} cannot be played")

@@ -1,7 +1,7 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.14,<3.15"
 # dependencies = [
-#     "ale-py>=0.11", "av>=14.1", "cloudpickle>=3", "dm_control>=1.0.31", "filelock>=3.16",
+#     "ale-py>=0.11", "av>=19", "cloudpickle>=3", "dm_control>=1.0.31", "filelock>=3.16",
 #     "gymnasium[classic-control,mujoco]>=1.1", "mujoco>=3.3.3", "numpy>=1.26", "opencv-python-headless>=4.10",
 #     "psutil>=6", "pydantic>=2.12", "tensorboard>=2.16", "torch>=2.11", "tqdm>=4.66", "tyro>=1.0", "vizdoom>=1.3.3",
 # ]

@@ -68,6 +68,19 @@ def test_uv_leaves_out_labmaze_where_it_has_no_wheel(script):
     assert (labmaze.name, wanted) == ("labmaze", [11, 12])
 
 
+@pytest.mark.parametrize(("old_venv", "advice"), [(False, "This needs Python 3.14"), (True, "Delete it")])
+def test_the_set_up_refuses_another_python(tmp_path, old_venv, advice):
+    shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
+    shutil.copy(ROOT / ".python-version", tmp_path)
+    (folder := tmp_path / (".venv/bin" if old_venv else "bin")).mkdir(parents=True)
+    for program in ("python", "pip"):
+        (folder / program).write_text("#!/bin/sh\necho Python 3.11.7\n")
+        (folder / program).chmod(0o755)
+    done = subprocess.run(["bash", tmp_path / ".ci/setup", folder / "python"], capture_output=True, text=True)
+    assert done.returncode == 1 and advice in done.stderr
+    assert (tmp_path / ".venv").exists() == old_venv
+
+
 def test_the_tested_versions_lie_within_the_requirements():
     lines = (ROOT / ".ci/constraints.txt").read_text().splitlines()
     tested = {name(line): line.split("==")[1] for line in lines if not line.startswith("#")}
