@@ -62,7 +62,7 @@ def write_film(path: Path, images: Iterable[Image.Image], rate: Fraction) -> Non
         stream = film.add_stream("h264", rate=rate, options={"preset": "superfast"})
         for number, image in enumerate(images):
             if number == 0:
-                stream.width, stream.height = image.size
+                stream.codec_context.width, stream.codec_context.height = image.size
             film.mux(stream.encode(av.VideoFrame.from_image(image)))
         film.mux(stream.encode())
 
