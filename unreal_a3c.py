@@ -85,7 +85,7 @@ class Args:
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1  # with one worker, the same seed and flags give the same weights
     total_timesteps: PositiveInt = 200_000  # agent steps over all workers
     workers: Count = field(default_factory=lambda: min(usable_cores(), 8))  # processes; one a core, up to 8
-    num_envs: Count = 8  # environments that a worker steps as a batch; beyond 2 workers, they share out 16
+    num_envs: Count = 4  # environments that a worker steps as a batch; beyond 2 workers, they share out 8
 
     lambda_pc: NonNegativeFloat = 0.05  # λ_PC, for pixel control or its alternative; 0.001 on Atari; 0 switches it off
     lambda_rp: NonNegativeFloat = 1.0  # λ_RP, for reward prediction; 0 switches the task off
@@ -103,6 +103,7 @@ class Args:
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 5e-4  # falls linearly to 0; less beyond 2 workers
     max_grad_norm: PositiveFloat = 40.0  # gradients are clipped to this norm
     hidden_size: Annotated[int, Field(ge=2, le=8192)] = 256  # units of the fully connected layer and of the LSTM
+    center_frames: bool = True  # the CNN sees (pixel - 64) / 64, and not pixel / 255; off on Atari
 
     eval_episodes: NonNegativeInt = 20  # episodes of the closing evaluation; 0 skips it
     capture_video: bool = False  # save the first evaluation episode in the run folder
@@ -130,7 +131,7 @@ def defaults(env: str, workers: int) -> dict[str, Any]:
     """A gradient is about as many updates stale as there are workers, so more workers take smaller steps."""
     crowd = max(workers / 2, 1)
     steps = {"num_envs": max(int(Args.num_envs / crowd), 1), "learning_rate": round(Args.learning_rate / crowd**0.5, 6)}
-    return steps | ({"lambda_pc": 0.001} if is_atari(env) else {})
+    return steps | ({"lambda_pc": 0.001, "center_frames": False} if is_atari(env) else {})
 
 
 SIDE, REPEAT, CELLS = 84, 4, 20 * 20  # pixels of a frame; simulator steps of an action; cells of pixel control
@@ -226,13 +227,14 @@ class Trunk(nn.Sequential):
 class CNN(nn.Module):
     """uint8 frames [..., 84, 84, 3] -> features [..., 32, 9, 9]."""
 
-    def __init__(self) -> None:
+    def __init__(self, centered: bool) -> None:
         super().__init__()
+        self.zero, self.unit = (64, 64) if centered else (0, 255)
         self.convs = Trunk(nn.Conv2d(3, 16, 8, stride=4), nn.ReLU(True), nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(True))
 
     def forward(self, frames: Tensor) -> Tensor:
-        pixels = frames.flatten(0, -4).permute(0, 3, 1, 2).to(next(self.parameters()).dtype).div_(255)
-        return self.convs(pixels).unflatten(0, frames.shape[:-3])
+        pixels = frames.flatten(0, -4).permute(0, 3, 1, 2).to(next(self.parameters()).dtype)
+        return self.convs(pixels.sub_(self.zero).div_(self.unit)).unflatten(0, frames.shape[:-3])
 
 
 class Agent(nn.Module):
@@ -248,7 +250,7 @@ class Agent(nn.Module):
         super().__init__()
         hidden, features = args.hidden_size, 32 * 9 * 9
         self.args, self.num_actions = args, num_actions
-        self.cnn = CNN()
+        self.cnn = CNN(args.center_frames)
         self.linear = Trunk(nn.Linear(features, hidden), nn.ReLU())
         self.lstm = nn.LSTM(hidden + num_actions + 1, hidden)
         self.policy, self.value = nn.Linear(hidden, num_actions), nn.Linear(hidden, 1)
@@ -896,6 +898,7 @@ def accelerate(agent: Agent, args: Args) -> Agent:
 # -------------------------------- Plumbing: processes, files, messages, command line --------------------------------
 
 FORMAT = {"script": "unreal_a3c", "format_version": 2}
+OLDER_RUNS: dict[str, Any] = {"center_frames": False}  # what runs did before they had these flags
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
 FREE_FLAGS = """eval resume run_dir eval_episodes capture_video checkpoint_seconds track device accelerate
     workers""".split()
@@ -1127,11 +1130,11 @@ def load_checkpoint(folder: Path | str) -> dict[str, Any]:
     check(found <= FORMAT["format_version"], f"{path} has format version {found}: it needs a newer script")
     for name in saved["args"].keys() - vars(Args()).keys():
         fail(f"{path} is from an edited script, with {flag(name, saved['args'][name])}. Open it with that script")
-    return saved
+    return saved | {"args": OLDER_RUNS | saved["args"]}
 
 
 def load_agent(saved: dict[str, Any]) -> Agent:
-    agent = Agent(Args(**saved["args"]), saved["num_actions"])
+    agent = Agent(Args(**OLDER_RUNS | saved["args"]), saved["num_actions"])
     try:
         agent.load_state_dict(saved["agent"])
     except RuntimeError as error:

@@ -16,6 +16,7 @@ from measures import Run, thin
 from variants import SCRIPTS, as_flags, variants_of
 
 import mssa_sac
+import unreal_a3c
 from mssa_sac import check
 
 FOREIGN = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, SystemExit)
@@ -52,7 +53,7 @@ def condense(results: Run) -> Run:
     if script == "mssa":  # a newer flag defaults to what older runs did
         settings = {k: v for k, v in asdict(mssa_sac.Args()).items() if k not in mssa_sac.FREE_FLAGS} | settings
     else:
-        settings = settings | {"workers": int(run["machine"]["workers"])}
+        settings = unreal_a3c.OLDER_RUNS | settings | {"workers": int(run["machine"]["workers"])}
     run["variant"] = results.get(
         "variant", settings["exp_name"] if settings["exp_name"] in variants_of(script) else script
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import TESTS
 from torch import tensor
 
 import unreal_a3c as u
@@ -106,6 +107,25 @@ def test_reward_predictions_accuracy(guess, accuracy):
 def test_dueling_has_no_relu_before_its_sum():
     assert u.dueling(tensor([[[-5.0, -1, 3]]])).tolist() == [[[-7, -3]]]
     assert u.Agent(ARGS, 4).decode(torch.randn(2, 3, 16)).min() < 0
+
+
+def first_layer_sees(agent, levels):
+    seen = []
+    agent.cnn.convs.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    agent.cnn(tensor(levels, dtype=torch.uint8).expand(1, 84, 84, 3))
+    return seen[0][0, :, 0, 0].tolist()
+
+
+@pytest.mark.parametrize(("centered", "expected"), [(True, [-1, 0, 3 - 1 / 64]), (False, [0, 64 / 255, 1])])
+def test_the_scale_of_pixels(centered, expected):
+    assert first_layer_sees(u.Agent(replace(ARGS, center_frames=centered), 2), [0, 64, 255]) == pytest.approx(expected)
+
+
+def test_a_released_checkpoint_sees_the_pixels_that_it_trained_on():
+    path = TESTS / "fixtures/unreal_a3c_v1/checkpoint.pt"
+    for saved in (u.load_checkpoint(path), torch.load(path, weights_only=True)):
+        assert first_layer_sees(u.load_agent(saved), [0, 51, 255]) == pytest.approx([0, 0.2, 1])
+    assert u.parse_args(["--resume", str(path)])[0].center_frames is False
 
 
 def test_shapes_at_the_papers_size():

@@ -8,7 +8,7 @@ import unreal_a3c as u
 
 
 @pytest.mark.parametrize(
-    ("workers", "num_envs", "rate"), [(1, 8, 5e-4), (2, 8, 5e-4), (4, 4, 3.54e-4), (8, 2, 2.5e-4), (32, 1, 1.25e-4)]
+    ("workers", "num_envs", "rate"), [(1, 4, 5e-4), (2, 4, 5e-4), (4, 2, 3.54e-4), (8, 1, 2.5e-4), (32, 1, 1.25e-4)]
 )
 def test_more_workers_take_smaller_steps(workers, num_envs, rate):
     for args in (u.Args(workers=workers), u.parse_args(["--workers", str(workers)])[0]):
@@ -21,6 +21,13 @@ def test_more_workers_take_smaller_steps(workers, num_envs, rate):
 )
 def test_each_family_has_its_weight_of_pixel_control(env, weight):
     assert u.Args(env=env).lambda_pc == weight
+
+
+@pytest.mark.parametrize(
+    ("flags", "centered"), [("", True), ("--env ALE/Pong-v5", False), ("--env ALE/Pong-v5 --center-frames", True)]
+)
+def test_frames_are_centered_except_on_atari(flags, centered):
+    assert u.parse_args(flags.split())[0].center_frames is centered
 
 
 def test_a_flag_overrides_a_default_that_follows():
