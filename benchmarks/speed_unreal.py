@@ -25,6 +25,7 @@ Progress = Generator[tuple[int, list[float]], None, None]  # of each update: its
 GOAL, EPISODES = 2000, 20  # the mean score to reach, over so many training episodes
 PPO_OPTIONS: dict[str, Any] = {"n_epochs": 4, "batch_size": 256, "learning_rate": 2.5e-4, "clip_range": 0.1}
 BASELINES: dict[str, Any] = {"A2C": partial(A2C, n_steps=20), "PPO": partial(PPO, n_steps=128, **PPO_OPTIONS)}
+WAYS: dict[str, Any] = {"": {}, ", --no-accelerate": {"accelerate": False}, ", --num-envs 16": {"num_envs": 16}}
 
 
 class ForBaseline(gym.Env):
@@ -111,8 +112,8 @@ def main(suite: Literal["a2c", "score", "families"], /, seed: int = 11, patience
     print(f"{args.workers} workers, {unreal.precision(args)}, torch {torch.__version__}")
     if suite == "a2c":
         baseline = show("Stable-Baselines3 A2C", rate("A2C"))
-        for name, accelerate in {"UNREAL": True, "UNREAL, --no-accelerate": False}.items():
-            show(f"{name} over A2C", show(name, rate("UNREAL", accelerate=accelerate)) / baseline, "x")
+        for flags, settings in WAYS.items():
+            show(f"UNREAL{flags} over A2C", show(f"UNREAL{flags}", rate("UNREAL", **settings)) / baseline, "x")
     if suite == "score":
         limit = float("inf")
         for agent in ("UNREAL", *BASELINES):
