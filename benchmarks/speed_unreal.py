@@ -83,10 +83,10 @@ def rate(agent: str, seconds: float = 8, warmup: int = 3200, **settings: Any) ->
         return steps / (time.monotonic() - began)
 
 
-def time_to_goal(agent: str, seed: int, limit: float) -> tuple[float, int, float]:
+def time_to_goal(agent: str, seed: int, limit: float, **settings: Any) -> tuple[float, int, float]:
     """Seconds, steps and mean score at the goal, or else at the end of training or of the time limit."""
     began, total, latest = time.monotonic(), 0, deque([0.0], maxlen=EPISODES)
-    with closing(training(agent, env="doom/health_gathering", seed=seed)) as updates:
+    with closing(training(agent, env="doom/health_gathering", seed=seed, **settings)) as updates:
         for steps, scores in updates:
             total += steps
             latest.extend(scores)
@@ -106,7 +106,7 @@ def main(suite: Literal["a2c", "score", "families"], /, seed: int = 11, patience
     Args:
         suite: steps a second beside A2C; seconds to a score of 2,000; or steps a second of other tasks and families
         seed: of the runs of `score`
-        patience: in `score`, a baseline stops after this many times UNREAL's seconds
+        patience: in `score`, the other agents stop after this many times UNREAL's seconds
     """
     args = unreal.Args()
     print(f"{args.workers} workers, {unreal.precision(args)}, torch {torch.__version__}")
@@ -116,14 +116,12 @@ def main(suite: Literal["a2c", "score", "families"], /, seed: int = 11, patience
             show(f"UNREAL{flags} over A2C", show(f"UNREAL{flags}", rate("UNREAL", **settings)) / baseline, "x")
     if suite == "score":
         limit = float("inf")
-        for agent in ("UNREAL", *BASELINES):
-            seconds, steps, score = time_to_goal(agent, seed, limit)
-            show(
-                f"{agent}: {score:,.0f} after {steps:,} steps",
-                seconds,
-                "s" if score >= GOAL else "s, short of the goal",
-            )
-            limit = patience * seconds if agent == "UNREAL" else limit
+        ablation = {"UNREAL, --no-center-frames": {"center_frames": False}}
+        for name in ("UNREAL", *BASELINES, *ablation):
+            seconds, steps, score = time_to_goal(name.partition(",")[0], seed, limit, **ablation.get(name, {}))
+            unit = "s" if score >= GOAL else "s, short of the goal"
+            show(f"{name}: {score:,.0f} after {steps:,} steps", seconds, unit)
+            limit = patience * seconds if name == "UNREAL" else limit
     if suite == "families":
         show("Plain A3C", rate("UNREAL", 4, lambda_pc=0, lambda_rp=0, lambda_vr=0))
         for num_envs in (1, 32):
