@@ -122,6 +122,7 @@ def cluster(monkeypatch, tmp_path):
 def test_a_sweep_on_a_cluster_resumes_there_without_a_gpu_and_stops_on_a_signal(cluster, tmp_path):
     shutil.copytree(TESTS / "fixtures" / "unreal_a3c_v1", cut := tmp_path / "doom_basic" / "unreal" / "1")
     before, flags = results(cut), [*UNREAL, "--hidden-size=2", "--total-timesteps=400", "--exp-name=unreal_a3c"]
+    flags.append("--no-center-frames")  # the changelog's step for a sweep that version 0.1.0 began
     sweep.main(
         [*"--script unreal --envs doom/basic --variants unreal --out".split(), str(tmp_path), *cluster, "--", *flags]
     )
