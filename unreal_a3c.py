@@ -104,6 +104,7 @@ class Args:
     max_grad_norm: PositiveFloat = 40.0  # gradients are clipped to this norm
     hidden_size: Annotated[int, Field(ge=2, le=8192)] = 256  # units of the fully connected layer and of the LSTM
     center_frames: bool = True  # the CNN sees (pixel - 64) / 64, and not pixel / 255; off on Atari
+    coarse_render: bool = False  # fewer polygons and a smaller shadow map; on for dm_control, which alone has them
 
     eval_episodes: NonNegativeInt = 20  # episodes of the closing evaluation; 0 skips it
     capture_video: bool = False  # save the first evaluation episode in the run folder
@@ -131,7 +132,8 @@ def defaults(env: str, workers: int) -> dict[str, Any]:
     """A gradient is about as many updates stale as there are workers, so more workers take smaller steps."""
     crowd = max(workers / 2, 1)
     steps = {"num_envs": max(int(Args.num_envs / crowd), 1), "learning_rate": round(Args.learning_rate / crowd**0.5, 6)}
-    return steps | ({"lambda_pc": 0.001, "center_frames": False} if is_atari(env) else {})
+    atari = {"lambda_pc": 0.001, "center_frames": False} if is_atari(env) else {}
+    return steps | atari | {"coarse_render": env.strip().lower().startswith("dm_control/")}
 
 
 SIDE, REPEAT, CELLS = 84, 4, 20 * 20  # pixels of a frame; simulator steps of an action; cells of pixel control
@@ -530,7 +532,7 @@ def learn(rank: int, args: Args, shared: Shared) -> Iterator[Report]:
     agent = accelerate(Agent(args, shared.num_actions), args)
     replay, target_period = Replay(args.replay_size, args.num_envs), -1
     with ExitStack() as stack:
-        envs = [stack.enter_context(closing(make_env(args.env))) for _ in range(args.num_envs)]
+        envs = [stack.enter_context(closing(make_env(args.env, args.coarse_render))) for _ in range(args.num_envs)]
         actor = Actor(envs, args.hidden_size, seed=[args.seed, 0, rank, shared.pull()[1]])
         replay.add(actor.now)
         while True:
@@ -564,7 +566,7 @@ def train(args: Args, launch: Callable[..., Generator[Report, None, None]] | Non
 def play(rank: int, args: Args, folder: Path) -> Iterator[tuple[int, float, bool] | None]:
     """One worker's share of the evaluation, under the base policy: each episode's number, score, and whether cut."""
     agent = load_agent(load_checkpoint(folder))
-    with closing(make_env(args.env)) as env:
+    with closing(make_env(args.env, args.coarse_render)) as env:
         for episode in range(rank, args.eval_episodes, args.workers):
             actor = Actor([env], args.hidden_size, seed=[args.seed, 1, episode])
             film = [actor.outcomes[0].frame] if args.capture_video and episode == 0 else []
@@ -597,8 +599,8 @@ def evaluate(args: Args, folder: Path) -> None:
 # --------------------------------------------- Families of environments ----------------------------------------------
 
 
-def make_env(name: str) -> Env:
-    families: dict[str, Callable[[str], Env]] = {"doom": Doom, "dm_control": Control, "dmlab": Lab}
+def make_env(name: str, coarse_render: bool = False) -> Env:
+    families: dict[str, Any] = {"doom": Doom, "dm_control": partial(Control, coarse=coarse_render), "dmlab": Lab}
     family, _, rest = ("doom", "", name) if name.lower().endswith(".cfg") else name.strip().partition("/")
     return families[family.lower()](rest) if family.lower() in families else Gymnasium(name)
 
@@ -747,7 +749,7 @@ class Control:
 
     repeat = REPEAT
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, coarse: bool) -> None:
         choose_renderer()
         from dm_control import mujoco, suite
 
@@ -759,8 +761,10 @@ class Control:
         levels = [(low, 0.0, high) for low, high in zip(bounds.minimum, bounds.maximum, strict=True)]
         self.controls = np.array(list(itertools.product(*levels)))
         self.num_actions = len(self.controls)
-        canvas = self.sim.physics.model.vis.global_
+        canvas, quality = self.sim.physics.model.vis.global_, self.sim.physics.model.vis.quality
         canvas.offwidth = canvas.offheight = SIDE  # the same pixels, with less to clear
+        if coarse:
+            quality.shadowsize, quality.numslices, quality.numstacks, quality.numquads = 256, 8, 4, 1
         self.camera = mujoco.Camera(self.sim.physics, SIDE, SIDE, camera_id=0)
 
     def reset(self, seed: int | None = None) -> np.ndarray:
@@ -898,7 +902,7 @@ def accelerate(agent: Agent, args: Args) -> Agent:
 # -------------------------------- Plumbing: processes, files, messages, command line --------------------------------
 
 FORMAT = {"script": "unreal_a3c", "format_version": 2}
-OLDER_RUNS: dict[str, Any] = {"center_frames": False}  # what runs did before they had these flags
+OLDER_RUNS: dict[str, Any] = {"center_frames": False, "coarse_render": False}  # from before they had these flags
 # These say where and how a run is carried out; the others are its settings, which cannot change once it has begun.
 FREE_FLAGS = """eval resume run_dir eval_episodes capture_video checkpoint_seconds track device accelerate
     workers""".split()

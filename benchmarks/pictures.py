@@ -109,7 +109,7 @@ def draw_pixel_control(agent: unreal.Agent, steps: unreal.Steps) -> Figure:
 def unreal_pictures(agent: unreal.Agent) -> dict[str, Figure]:
     args = agent.args
     mssa.check(args.lambda_pc and args.control in ("pixel", "change"), "this run was trained without pixel control")
-    with closing(unreal.make_env(args.env)) as env:
+    with closing(unreal.make_env(args.env, args.coarse_render)) as env:
         steps = unreal.Actor([env], args.hidden_size, seed=[args.seed]).unroll(agent, 30)
     return {"pixel_control": draw_pixel_control(agent, steps.at(slice(-COLUMNS - 1, None)))}
 

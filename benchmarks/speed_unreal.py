@@ -3,6 +3,7 @@
 python benchmarks/speed_unreal.py a2c
 """
 
+import math
 import statistics
 import time
 from collections import deque
@@ -18,6 +19,7 @@ import tyro
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
+from variants import VARIANTS, as_flags
 
 import unreal_a3c as unreal
 
@@ -25,7 +27,14 @@ Progress = Generator[tuple[int, list[float]], None, None]  # of each update: its
 GOAL, EPISODES = 2000, 20  # the mean score to reach, over so many training episodes
 PPO_OPTIONS: dict[str, Any] = {"n_epochs": 4, "batch_size": 256, "learning_rate": 2.5e-4, "clip_range": 0.1}
 BASELINES: dict[str, Any] = {"A2C": partial(A2C, n_steps=20), "PPO": partial(PPO, n_steps=128, **PPO_OPTIONS)}
-WAYS: dict[str, Any] = {"": {}, ", --no-accelerate": {"accelerate": False}, ", --num-envs 16": {"num_envs": 16}}
+OTHERS: list[dict[str, Any]] = [
+    VARIANTS["unreal"]["a3c"],
+    {"num_envs": 1},
+    {"num_envs": 32},
+    {"env": "ALE/Seaquest-v5"},
+    {"env": "dm_control/reacher-easy"},
+    {"env": "dm_control/reacher-easy", "coarse_render": False},
+]
 
 
 class ForBaseline(gym.Env):
@@ -71,12 +80,12 @@ def training(agent: str, **settings: Any) -> Progress:
             scores.clear()
 
 
-def rate(agent: str, seconds: float = 8, warmup: int = 3200, **settings: Any) -> float:
-    """Agent steps a second, environments included, after `warmup` steps. A small replay is full by then."""
+def rate(agent: str, seconds: float = 8, **settings: Any) -> float:
+    """Agent steps a second, environments included, after a few updates. A small replay is full by then."""
     settings = {"env": "doom/my_way_home", "total_timesteps": 10**9, "buffer_size": 100} | settings
     with closing(training(agent, **settings)) as updates:
-        while warmup > 0:
-            warmup -= next(updates)[0]
+        for _ in range(20):
+            next(updates)
         began, steps = time.monotonic(), 0
         while time.monotonic() - began < seconds:
             steps += next(updates)[0]
@@ -95,8 +104,8 @@ def time_to_goal(agent: str, seed: int, limit: float, **settings: Any) -> tuple[
         return time.monotonic() - began, total, statistics.mean(latest)
 
 
-def show(name: str, value: float, unit: str = "steps a second") -> float:
-    print(f"{name:<50}{value:>10,.{0 if value > 100 else 2}f} {unit}", flush=True)
+def show(agent: str, settings: dict[str, Any], value: float, unit: str = "steps a second") -> float:
+    print(f"{' '.join([agent, *as_flags(settings)]):<60}{value:>8,.0f} {unit}", flush=True)
     return value
 
 
@@ -111,23 +120,20 @@ def main(suite: Literal["a2c", "score", "families"], /, seed: int = 11, patience
     args = unreal.Args()
     print(f"{args.workers} workers, {unreal.precision(args)}, torch {torch.__version__}")
     if suite == "a2c":
-        baseline = show("Stable-Baselines3 A2C", rate("A2C"))
-        for flags, settings in WAYS.items():
-            show(f"UNREAL{flags} over A2C", show(f"UNREAL{flags}", rate("UNREAL", **settings)) / baseline, "x")
+        baseline = show("A2C", {}, rate("A2C"))
+        for settings in ({}, {"accelerate": False}, {"num_envs": 16}):
+            speed = rate("UNREAL", **settings)
+            show("UNREAL", settings, speed, f"steps a second, {speed / baseline:.2f} times A2C's")
     if suite == "score":
-        limit = float("inf")
-        ablation = {"UNREAL, --no-center-frames": {"center_frames": False}}
-        for name in ("UNREAL", *BASELINES, *ablation):
-            seconds, steps, score = time_to_goal(name.partition(",")[0], seed, limit, **ablation.get(name, {}))
-            unit = "s" if score >= GOAL else "s, short of the goal"
-            show(f"{name}: {score:,.0f} after {steps:,} steps", seconds, unit)
-            limit = patience * seconds if name == "UNREAL" else limit
+        limit = None
+        for agent, settings in [("UNREAL", {}), ("A2C", {}), ("PPO", {}), ("UNREAL", {"center_frames": False})]:
+            seconds, steps, score = time_to_goal(agent, seed, limit or math.inf, **settings)
+            short = ", short of the goal" * (score < GOAL)
+            show(agent, settings, seconds, f"seconds to {score:,.0f} in {steps:,} steps{short}")
+            limit = limit or patience * seconds
     if suite == "families":
-        show("Plain A3C", rate("UNREAL", 4, lambda_pc=0, lambda_rp=0, lambda_vr=0))
-        for num_envs in (1, 32):
-            show(f"UNREAL, --num-envs {num_envs}", rate("UNREAL", 4, num_envs=num_envs))
-        show("UNREAL on ALE/Seaquest-v5", rate("UNREAL", 4, env="ALE/Seaquest-v5"))
-        show("UNREAL on dm_control/reacher-easy", rate("UNREAL", 4, warmup=320, env="dm_control/reacher-easy"))
+        for settings in OTHERS:
+            show("UNREAL", settings, rate("UNREAL", **settings))
 
 
 if __name__ == "__main__":

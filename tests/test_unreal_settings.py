@@ -30,6 +30,11 @@ def test_frames_are_centered_except_on_atari(flags, centered):
     assert u.parse_args(flags.split())[0].center_frames is centered
 
 
+@pytest.mark.parametrize(("env", "coarse"), [(" DM_Control/reacher-easy", True), ("doom/basic", False)])
+def test_dm_control_alone_renders_coarsely(env, coarse):
+    assert u.Args(env=env).coarse_render is coarse
+
+
 def test_a_flag_overrides_a_default_that_follows():
     flags = "--env ALE/Pong-v5 --workers 16 --num-envs 8 --learning-rate 5e-4 --lambda-pc 0.05"
     args, _ = u.parse_args(flags.split())

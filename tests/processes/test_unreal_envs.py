@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import vizdoom
+from support import TESTS
 
 import unreal_a3c as u
 
@@ -85,6 +87,24 @@ def test_dm_control_actions_and_time_limit():
         env.sim._step_limit = 12
         outcomes = episode(env, lambda: 0)
     assert (len(outcomes), outcomes[-1].terminated, outcomes[-1].truncated) == (3, False, True)
+
+
+def first_frame(*options):
+    with closing(u.make_env("dm_control/cartpole-balance", *options)) as env:
+        return env.reset(0).astype(int)
+
+
+def test_a_coarse_frame_is_within_one_level_of_the_full_one_on_average():
+    assert 0 < np.abs(first_frame(True) - first_frame()).mean() < 1
+
+
+def test_an_older_run_keeps_its_full_frames(tmp_path):
+    saved = torch.load(TESTS / "fixtures/unreal_a3c_v1/checkpoint.pt", weights_only=True)
+    saved["args"]["env"] = "dm_control/cartpole-balance"
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    for flag in ("--resume", "--eval"):
+        assert u.parse_args([flag, str(tmp_path)])[0].coarse_render is False
+    assert u.parse_args(["--env", "dm_control/cartpole-balance"])[0].coarse_render is True
 
 
 @pytest.fixture
