@@ -430,6 +430,7 @@ def control_task(agent: Agent, target_cnn: CNN, outputs: Tensor, steps: Steps, a
         return q_learning_loss(dueling(maps), actions, pixel_rewards(steps.frame), 0 * discounts, valid)
     if args.control == "feature":  # each of 32 x 81 units is a cell, whose reward is its own activation
         q, rewards = dueling(maps).flatten(4), target_cnn(steps.frame[1:]).float().flatten(3)
+        rewards = rewards / rewards.amax((2, 3), keepdim=True).clamp(min=1)  # in [0, 1], however large features grow
         return q_learning_loss(q, actions, rewards, discounts, valid) * CELLS / rewards[0, 0].numel()
     frames = steps.frame.movedim(4, 2) / 255  # reconstruction
     return squared_error(maps, frames, valid=torch.tensor(True)) * CELLS / frames[0, 0].numel()

@@ -199,12 +199,14 @@ def test_no_pixel_reward_crosses_episodes(control, returns):
     assert losses_of(args, agent, replay)["control"].item() == pytest.approx(expected, rel=1e-4)
 
 
-def test_feature_control_rewards_come_from_the_target_network():
+@pytest.mark.parametrize(("levels", "rewards"), [((0.2, 0.5), (0.2, 0.5)), ((10, 40), (0.25, 1)), ((0, 0), (0, 0))])
+def test_feature_control_rewards_come_from_the_target_network_and_stay_under_one(levels, rewards):
     args, agent, replay, _ = collect(steps=3, num_steps=3, control="feature", control_gamma=0, lambda_pc=1)
     for p in agent.control_head.parameters():
         p.data.zero_()
-    loss = losses_of(args, agent, replay, lambda frames: torch.full((3, 2, 32, 9, 9), 2.0))["control"]
-    assert loss.item() == pytest.approx(400 * 3 * 0.5 * 2**2)
+    features = tensor(levels).repeat(16)[:, None, None].expand(3, 2, 32, 9, 9)  # half the units at each level
+    loss = losses_of(args, agent, replay, lambda frames: features)["control"]
+    assert loss.item() == pytest.approx(3 * 0.5 * 200 * (rewards[0] ** 2 + rewards[1] ** 2))
 
 
 @pytest.mark.parametrize("fast", [False, True])
