@@ -25,6 +25,7 @@ import unreal_a3c as unreal
 
 Progress = Generator[tuple[int, list[float]], None, None]  # of each update: its steps, and finished episodes' scores
 GOAL, EPISODES = 2000, 20  # the mean score to reach, over so many training episodes
+SECONDS = 8  # over which steps a second are counted
 PPO_OPTIONS: dict[str, Any] = {"n_epochs": 4, "batch_size": 256, "learning_rate": 2.5e-4, "clip_range": 0.1}
 BASELINES: dict[str, Any] = {"A2C": partial(A2C, n_steps=20), "PPO": partial(PPO, n_steps=128, **PPO_OPTIONS)}
 OTHERS: list[dict[str, Any]] = [
@@ -80,14 +81,14 @@ def training(agent: str, **settings: Any) -> Progress:
             scores.clear()
 
 
-def rate(agent: str, seconds: float = 8, **settings: Any) -> float:
+def rate(agent: str, **settings: Any) -> float:
     """Agent steps a second, environments included, after a few updates. A small replay is full by then."""
     settings = {"env": "doom/my_way_home", "total_timesteps": 10**9, "buffer_size": 100} | settings
     with closing(training(agent, **settings)) as updates:
         for _ in range(20):
             next(updates)
         began, steps = time.monotonic(), 0
-        while time.monotonic() - began < seconds:
+        while time.monotonic() - began < SECONDS:
             steps += next(updates)[0]
         return steps / (time.monotonic() - began)
 
@@ -104,9 +105,8 @@ def time_to_goal(agent: str, seed: int, limit: float, **settings: Any) -> tuple[
         return time.monotonic() - began, total, statistics.mean(latest)
 
 
-def show(agent: str, settings: dict[str, Any], value: float, unit: str = "steps a second") -> float:
+def show(agent: str, settings: dict[str, Any], value: float, unit: str = "steps a second") -> None:
     print(f"{' '.join([agent, *as_flags(settings)]):<60}{value:>8,.0f} {unit}", flush=True)
-    return value
 
 
 def main(suite: Literal["a2c", "score", "families"], /, seed: int = 11, patience: float = 5) -> None:
@@ -120,7 +120,8 @@ def main(suite: Literal["a2c", "score", "families"], /, seed: int = 11, patience
     args = unreal.Args()
     print(f"{args.workers} workers, {unreal.precision(args)}, torch {torch.__version__}")
     if suite == "a2c":
-        baseline = show("A2C", {}, rate("A2C"))
+        baseline = rate("A2C")
+        show("A2C", {}, baseline)
         for settings in ({}, {"accelerate": False}, {"num_envs": 16}):
             speed = rate("UNREAL", **settings)
             show("UNREAL", settings, speed, f"steps a second, {speed / baseline:.2f} times A2C's")
