@@ -132,8 +132,9 @@ def defaults(env: str, workers: int) -> dict[str, Any]:
     """A gradient is about as many updates stale as there are workers, so more workers take smaller steps."""
     crowd = max(workers / 2, 1)
     steps = {"num_envs": max(int(Args.num_envs / crowd), 1), "learning_rate": round(Args.learning_rate / crowd**0.5, 6)}
-    atari = {"lambda_pc": 0.001, "center_frames": False} if is_atari(env) else {}
-    return steps | atari | {"coarse_render": env.strip().lower().startswith("dm_control/")}
+    family, _ = family_of(env)
+    atari = {"lambda_pc": 0.001, "center_frames": False} if family == "atari" else {}
+    return steps | atari | {"coarse_render": family == "dm_control"}
 
 
 SIDE, REPEAT, CELLS = 84, 4, 20 * 20  # pixels of a frame; simulator steps of an action; cells of pixel control
@@ -600,10 +601,19 @@ def evaluate(args: Args, folder: Path) -> None:
 # --------------------------------------------- Families of environments ----------------------------------------------
 
 
+def family_of(name: str) -> tuple[str, str]:
+    """The family that `--env` names, and the environment's name within it."""
+    prefix, _, rest = ("doom", "", name) if name.lower().endswith(".cfg") else name.strip().partition("/")
+    if prefix.lower() in ("doom", "dm_control", "dmlab"):
+        return prefix.lower(), rest
+    games = (letters(game) for game, spec in gym.registry.items() if "ale_py" in str(spec.entry_point))
+    return "atari" if letters(name.rpartition(":")[2]) in games else "gymnasium", name
+
+
 def make_env(name: str, coarse_render: bool = False) -> Env:
     families: dict[str, Any] = {"doom": Doom, "dm_control": partial(Control, coarse=coarse_render), "dmlab": Lab}
-    family, _, rest = ("doom", "", name) if name.lower().endswith(".cfg") else name.strip().partition("/")
-    return families[family.lower()](rest) if family.lower() in families else Gymnasium(name)
+    family, name = family_of(name)
+    return families[family](name) if family in families else Gymnasium(name, atari=family == "atari")
 
 
 def shrink(image: np.ndarray) -> np.ndarray:
@@ -688,19 +698,14 @@ class Doom:
         self.game.close()
 
 
-def is_atari(name: str) -> bool:
-    games = (letters(game) for game, spec in gym.registry.items() if "ale_py" in str(spec.entry_point))
-    return letters(name.rpartition(":")[2]) in games
-
-
 class Gymnasium:
     """Atari, with Gymnasium's preprocessing but in colour, or any other environment of images and discrete actions."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, atari: bool) -> None:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.name = name if ":" in name else find_name(name, gym.registry)  # `module:Id` registers itself
         try:
-            env = gym.make(self.name, frameskip=1) if (atari := is_atari(name)) else gym.make(self.name)
+            env = gym.make(self.name, frameskip=1) if atari else gym.make(self.name)
         except (gym.error.Error, ImportError) as error:
             fail(f"--env {name}: {error}")
         if atari:
@@ -1275,7 +1280,7 @@ def check_room(args: Args, num_actions: int, workers: int) -> None:
     """Refuse a run that would not fit on this host, with so many of its workers."""
     with torch.device("meta"):
         weights = 4 * sum(p.numel() for p in Agent(args, num_actions).parameters())
-    engine = (3e7, 2e5) if args.env.startswith("doom/") or args.env.endswith(".cfg") else (0, 0)  # own, shared memory
+    engine = (3e7, 2e5) if family_of(args.env)[0] == "doom" else (0, 0)  # own, shared memory
     per_env = args.replay_size * (3 * SIDE**2 + 8 * args.hidden_size) + 5e5 * args.num_steps + engine[0]
     needs = {"memory": (8e8 + 8 * weights + workers * (5e7 + 8 * weights + args.num_envs * per_env), host_limits()[0])}
     if sys.platform == "linux":
