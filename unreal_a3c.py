@@ -30,6 +30,7 @@ import hashlib
 import io
 import itertools
 import json
+import marshal
 import math
 import multiprocessing.connection
 import os
@@ -51,7 +52,7 @@ from functools import partial
 from importlib import import_module, metadata, util
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
 import ale_py
@@ -921,9 +922,12 @@ class Parcel(partial):
         class Pickler(cloudpickle.Pickler):  # with multiprocessing's rules too, by which shared tensors stay shared
             dispatch_table = {**ForkingPickler(io.BytesIO()).dispatch_table, **cloudpickle.Pickler.dispatch_table}
 
-            def reducer_override(self, obj: Any) -> Any:  # cloudpickle refuses modules of a subclass, as torch.backends
-                by_name = isinstance(obj, ModuleType) and type(obj) is not ModuleType
-                return (import_module, (obj.__name__,)) if by_name else super().reducer_override(obj)
+            def reducer_override(self, obj: Any) -> Any:
+                if isinstance(obj, CodeType):  # cloudpickle drops its file's name, which a traceback needs
+                    return marshal.loads, (marshal.dumps(obj),)
+                if isinstance(obj, ModuleType) and type(obj) is not ModuleType:  # and refuses these, as torch.backends
+                    return import_module, (obj.__name__,)
+                return super().reducer_override(obj)
 
         cloudpickle.register_pickle_by_value(sys.modules[__name__])
         Pickler(contents := io.BytesIO()).dump(partial(self.func, *self.args))

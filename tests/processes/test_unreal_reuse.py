@@ -21,9 +21,10 @@ def python(tmp_path):
     shutil.copytree(TESTS / "fixtures" / "unreal_a3c_v1", tmp_path / "runs" / "unreal")
     (tmp_path / "catch.py").write_text(CATCH)
 
-    def python(*arguments):
+    def python(*arguments, fails=False):
         done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+        assert (done.returncode, "Traceback" in done.stderr) == (fails, fails), done.stderr
+        return done.stderr
 
     return python
 
@@ -57,6 +58,14 @@ def test_a_fourth_task(python, tmp_path):
     assert events(tmp_path / "fourth").Scalars("losses/end_loss")[-1].value > 0
     with pytest.raises(SystemExit, match="edited script, with --lambda-end"):
         run(unreal_a3c, "--eval", tmp_path / "fourth")
+
+
+def test_a_mistake_in_an_edited_loss_is_shown_with_its_file_and_line(python, tmp_path):
+    script, mistake = tmp_path / "unreal_a3c.py", "log_probs * advantages.detatch()"
+    script.write_text(source := script.read_text().replace("log_probs * advantages.detach()", mistake))
+    line = source[: source.index(mistake)].count("\n") + 1
+    error = python("unreal_a3c.py", *UNREAL, "--env", "catch:Catch-v0", fails=True)
+    assert f'unreal_a3c.py", line {line}, in policy_loss' in error and mistake in error
 
 
 def test_the_losses_on_dqn(python):
