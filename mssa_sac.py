@@ -547,15 +547,17 @@ def update(agent: Agent, adams: dict[str, torch.optim.Adam], batch: Batch, criti
     """One step on Eq. 9. Every gradient is taken before any weight moves, so that the losses can share passes."""
     args, encoder, losses = agent.args, list(agent.encoder.parameters()), compute_losses(agent, batch, critics_only)
     tasks = {name: loss for name, loss in losses.items() if name not in ("critic", "actor", "temperature")}
+    terms: list[Any] = [losses["critic"]]
+    if tasks and args.lambda_mode == "joint":
+        terms.append(sum(args.lambdas[task] * loss for task, loss in tasks.items()))
 
     adams["agent"].zero_grad()
-    descend(losses["critic"], on=[*encoder, *agent.critics.parameters()])  # F and P: L_Q
+    for loss in terms if agent.encoder.convs.dtype == torch.bfloat16 else [sum(terms)]:  # bf16 would round Σ λ·L away
+        descend(loss, on=[*encoder, *agent.critics.parameters()])  # F: L_Q + Σ λ·L, and P: L_Q
     if not critics_only:  # P: L_π, which passes through the critics but must not train them
         descend(losses["actor"] + losses["temperature"], on=[*agent.actor.parameters(), agent.log_alpha])
     if tasks:  # R: L_r, D: L_d, W: L_c
         descend(sum(tasks.values()), on=agent.beyond_encoder)
-    if tasks and args.lambda_mode == "joint":  # F: Σ λ·L, apart from L_Q because a sum in bf16 would round it away
-        descend(sum(args.lambdas[task] * loss for task, loss in tasks.items()), on=encoder)
     gradient = partial(torch.autograd.grad, inputs=encoder, retain_graph=True, allow_unused=True)
     set_aside = {task: gradient(loss) for task, loss in tasks.items() if args.lambda_mode == "separate"}
 

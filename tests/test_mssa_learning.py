@@ -133,10 +133,11 @@ def test_separate_lambda_is_a_step_size(task):
     assert (kernels[1] - kernels[0]).abs().median() == pytest.approx(3e-3, rel=1e-2)
 
 
+@pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("task", TASKS)
-def test_a_small_lambda_survives_bf16(monkeypatch, task):
+def test_a_small_lambda_survives_rounding(monkeypatch, task, bf16):
     """Doubling λ from 1e-3 adds to F's gradient a thousandth of what λ = 1 adds."""
-    monkeypatch.setattr(m, "has_bf16", lambda device: True)
+    monkeypatch.setattr(m, "has_bf16", lambda device: bf16)
     grads = []
     for weight in (1e-3, 2e-3, 1.001):
         learner = make_learner(accelerate=True, **NO_TASKS | {TASKS[task]: weight})
